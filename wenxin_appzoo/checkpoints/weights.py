@@ -1,21 +1,30 @@
 """Moving tensors between files and a network, under our names or another tool's."""
 
+from __future__ import annotations
+
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from paddle import Tensor, nn
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from wenxin_appzoo.checkpoints.sources import Source
+from wenxin_appzoo.checkpoints.formats.floats import is_floating
+from wenxin_appzoo.checkpoints.formats.safetensors_file import Writer
+from wenxin_appzoo.checkpoints.formats.stored import Loader
+from wenxin_appzoo.checkpoints.manifest import FORMAT_VERSION
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.networks.naming import Naming, Stored
+
+if TYPE_CHECKING:
+    from paddle import Tensor, nn
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -28,22 +37,37 @@ def find_weights(
     *,
     optional: Collection[str] = (),
     skipped: Collection[str] = (),
-) -> dict[str, Source]:
+) -> dict[str, Loader]:
     """How to read each tensor of a model's `state`. Nothing is read yet.
 
     The layers in `optional` may be absent as a whole, and those in `skipped` are not read.
     """
-    plan = _plan(list(state), tensors, namings, source)
-    found = {name for name in state if all(part in tensors for part in plan[name].names)}
+    shapes = {name: tensor.shape for name, tensor in state.items()}
+    found = find_tensors(shapes, tensors, namings, source, optional=optional, skipped=skipped)
+    return {name: partial(_in_rows, read) for name, read in found.items()}
+
+
+def find_tensors(
+    shapes: Mapping[str, Sequence[int]],
+    tensors: Mapping[str, np.ndarray],
+    namings: Sequence[Naming],
+    source: Path,
+    *,
+    optional: Collection[str] = (),
+    skipped: Collection[str] = (),
+) -> dict[str, Loader]:
+    """As `find_weights`, with no network. A matrix that is stored transposed comes as a view."""
+    plan = _plan(list(shapes), tensors, namings, source)
+    found = {name for name in shapes if all(part in tensors for part in plan[name].names)}
     unfilled = {*skipped, *(set(optional) - {name.partition(".")[0] for name in found})}
-    wanted = [name for name in state if name.partition(".")[0] not in unfilled]
+    wanted = [name for name in shapes if name.partition(".")[0] not in unfilled]
     if missing := [part for name in wanted for part in plan[name].names if part not in tensors]:
         raise UserError(
             f"{source} lacks {len(missing)} tensor(s) that the model needs: {_few(missing)}. "
             f"It has {_few(tensors)}. Check that the weights and the config belong together, "
             "and that the model has been trained for this task."
         )
-    return {name: partial(_read, tensors, plan[name], state[name].shape, source) for name in wanted}
+    return {name: partial(_read, tensors, plan[name], shapes[name], source) for name in wanted}
 
 
 def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], framework: str = "np") -> None:
@@ -61,19 +85,26 @@ def write_shards(
     folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit: int, framework: str
 ) -> None:
     """Files of at most `limit` bytes, tensor sizes allowing, and their index."""
-    shards: list[list[str]] = []
-    total = 0
-    for shard in _in_shards(tensors, limit):
-        write_tensors(folder / f"{len(shards)}.shard", shard, framework)
-        shards.append(list(shard))
-        total += sum(array.nbytes for array in shard.values())
-    places: dict[str, str] = {}
-    for index, names in enumerate(shards):
-        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+    shard_of: dict[str, int] = {}
+    shards: list[Writer] = []
+    with ExitStack() as open_shard:
+        for name, array in tensors:
+            if (
+                not shards
+                or shards[-1].size + array.nbytes > limit
+                or not shards[-1].has_room_for(name)
+            ):
+                open_shard.close()
+                writer = Writer(folder / f"{len(shards)}.shard", framework)
+                shards.append(open_shard.enter_context(closing(writer)))
+            shards[-1].add(name, array)
+            shard_of[name] = len(shards) - 1
+    files = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    for index, file in enumerate(files):
         (folder / f"{index}.shard").rename(folder / file)
-        places |= dict.fromkeys(names, file)
-    index_json = {"metadata": {"total_size": total}, "weight_map": places}
-    write_json(folder / f"{WEIGHTS_FILE}.index.json", index_json)
+    metadata = {"total_size": sum(shard.size for shard in shards), "format_version": FORMAT_VERSION}
+    places = {name: files[index] for name, index in shard_of.items()}
+    write_json(folder / f"{WEIGHTS_FILE}.index.json", {"metadata": metadata, "weight_map": places})
 
 
 def trainable_state(layer: nn.Layer) -> dict[str, Tensor]:
@@ -91,18 +122,6 @@ def renamed(arrays: Mapping[str, np.ndarray], naming: Naming, prefix: str) -> di
         for part, piece in zip(stored.names, pieces, strict=True):
             theirs[part] = np.ascontiguousarray(piece.T if stored.transposed else piece)
     return theirs
-
-
-def _in_shards(
-    tensors: Iterable[tuple[str, np.ndarray]], limit: int
-) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    for name, array in tensors:
-        if shard and array.nbytes + sum(held.nbytes for held in shard.values()) > limit:
-            yield shard
-            shard = {}
-        shard[name] = array
-    yield shard
 
 
 def _plan(
@@ -134,12 +153,12 @@ def _plan(
 
 
 def _read(
-    tensors: Mapping[str, np.ndarray], stored: Stored, shape: list[int], source: Path
+    tensors: Mapping[str, np.ndarray], stored: Stored, shape: Sequence[int], source: Path
 ) -> np.ndarray:
     parts = [tensors[name] for name in stored.names]
     for name, part, width in zip(stored.names, parts, stored.widths_within(shape[-1]), strict=True):
         expected = (*shape[:-1], width)[:: -1 if stored.transposed else 1]
-        if part.dtype.kind != "f":
+        if not is_floating(part):
             raise UserError(f"{source}: '{name}' holds {part.dtype}. Use weights that are floats.")
         if part.shape != expected:
             raise UserError(
@@ -147,7 +166,11 @@ def _read(
                 f"{list(expected)}. Check the network's config and the number of labels."
             )
     parts = [part.T if stored.transposed else part for part in parts]
-    return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def _in_rows(read: Loader) -> np.ndarray:
+    return np.ascontiguousarray(read())
 
 
 def _few(names: Iterable[str]) -> str:

@@ -81,9 +81,34 @@ class DecoderConfig:
 
     @property
     def namings(self) -> tuple[Naming, ...]:
-        """Hugging Face's comes first."""
-        fused = (decoder_names.ernie_paddle(),) if self.model_type == "ernie4_5" else ()
-        return decoder_names.hugging_face(self.qkv_widths), *fused
+        """Hugging Face's, then Paddle's."""
+        hugging_face = decoder_names.hugging_face(self.qkv_widths)
+        if self.model_type == "ernie4_5":
+            return hugging_face, decoder_names.ernie_paddle()
+        return hugging_face, decoder_names.paddle_nlp(self.model_type, self.qkv_widths)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of a language model's tensors, in order, for code that builds no network."""
+        width, inner, family = self.hidden_size, self.intermediate_size, self.family
+        block: dict[str, tuple[tuple[int, ...], bool | str]] = {
+            "attention_norm": ((width,), False),
+            "qkv": ((width, sum(self.qkv_widths)), family.qkv_bias),
+            "attention_out": ((self.qkv_widths[0], width), family.output_bias),
+            "mlp_norm": ((width,), False),
+            "gate_up": ((width, 2 * inner), family.mlp_bias),
+            "down": ((inner, width), family.mlp_bias),
+        }
+        shapes: dict[str, tuple[int, ...]] = {"embeddings.word.weight": (self.vocab_size, width)}
+        for index in range(self.num_hidden_layers):
+            for layer, (shape, bias) in block.items():
+                shapes[f"blocks.{index}.{layer}.weight"] = shape
+                if self.has(bias):
+                    shapes[f"blocks.{index}.{layer}.bias"] = shape[-1:]
+        shapes["norm.weight"] = (width,)
+        if not self.tie_word_embeddings:
+            shapes["head.weight"] = (width, self.vocab_size)
+        return {f"network.{name}": shape for name, shape in shapes.items()}
 
     def has(self, bias: bool | str) -> bool:
         return bias if isinstance(bias, bool) else bool(self.stated.get(bias))
@@ -100,7 +125,11 @@ class DecoderConfig:
 
 
 def read_decoder_config(path: Path) -> DecoderConfig:
-    stated = read_json(path)
+    return decoder_config_from(read_json(path), path)
+
+
+def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
+    """`path` is the file that `stated` came from."""
     values = _DEFAULTS | FAMILIES[stated["model_type"]].defaults | _without_nulls(stated)
     for key in _SIZES:
         if type(values.get(key)) is not int or values[key] < 1:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from wenxin_appzoo.checkpoints.formats.stored import BFLOAT16, Loader, Span, byte_count
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
+from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, byte_count
 from wenxin_appzoo.checkpoints.formats.unpickler import (
     Buildable,
     RefusedError,

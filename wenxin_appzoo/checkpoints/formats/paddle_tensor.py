@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from wenxin_appzoo.checkpoints.formats.stored import BFLOAT16, Loader, Span, byte_count, dense
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
+from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, byte_count, dense
 from wenxin_appzoo.common.errors import UserError
 
 _DTYPES: dict[int, np.dtype] = {

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from wenxin_appzoo.checkpoints.formats.stored import BFLOAT16, Loader, Span, dense
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
+from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, bytes_of, dense
 from wenxin_appzoo.common.errors import UserError
 
 _DTYPES: dict[str, np.dtype] = {
@@ -16,6 +17,9 @@ _DTYPES: dict[str, np.dtype] = {
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PADDLE_FORMATS = ("np", "pd", "paddle")
+_HEADER_ROOM = 1 << 16  # For about 500 tensors.
 
 
 def matches(head: bytes) -> bool:
@@ -30,7 +34,7 @@ def scan(path: Path) -> dict[str, Loader]:
         data_start = file.tell()
 
     dtypes = _DTYPES
-    if (header.pop("__metadata__", None) or {}).get("format") in ("np", "pd", "paddle"):
+    if (header.pop("__metadata__", None) or {}).get("format") in _PADDLE_FORMATS:
         dtypes = dtypes | {"U16": BFLOAT16}  # What Paddle's bfloat16 becomes in NumPy.
 
     loaders = {}
@@ -44,3 +48,32 @@ def scan(path: Path) -> dict[str, Loader]:
         span = Span(path, data_start + start, end - start)
         loaders[name] = dense(span, dtypes[entry["dtype"]], tuple(entry["shape"]))
     return loaders
+
+
+class Writer:
+    """Writes each tensor as it comes, which the library cannot: the header's room is kept free."""
+
+    def __init__(self, path: Path, framework: str) -> None:
+        self.size = 0
+        self._file = path.open("wb")
+        self._file.seek(8 + _HEADER_ROOM)
+        self._header: dict[str, object] = {"__metadata__": {"format": framework}}
+        self._codes = _CODES | ({BFLOAT16: "U16"} if framework in _PADDLE_FORMATS else {})
+
+    def has_room_for(self, name: str) -> bool:
+        return len(json.dumps(self._header)) + len(json.dumps(name)) + 256 < _HEADER_ROOM
+
+    def add(self, name: str, array: np.ndarray) -> None:
+        start, self.size = self.size, self.size + array.nbytes
+        self._header[name] = {
+            "dtype": self._codes[array.dtype],
+            "shape": array.shape,
+            "data_offsets": (start, self.size),
+        }
+        self._file.write(bytes_of(array))
+
+    def close(self) -> None:
+        with self._file as file:
+            file.seek(0)
+            file.write(_HEADER_ROOM.to_bytes(8, "little"))
+            file.write(json.dumps(self._header).encode().ljust(_HEADER_ROOM))

@@ -8,24 +8,31 @@ from pathlib import Path
 
 import numpy as np
 
+from wenxin_appzoo.checkpoints.formats.floats import as_float32, is_floating
 from wenxin_appzoo.common.errors import UserError
 
 Loader = Callable[[], np.ndarray]
-
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # NumPy has none; this has its size and equals no other.
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
     """Each look-up reads a new array, and nothing is kept."""
 
-    def __init__(self, path: Path, loaders: Mapping[str, Loader]) -> None:
+    def __init__(self, path: Path, loaders: Mapping[str, Loader], *, widened: bool = True) -> None:
         self._path = path
         self._loaders = loaders
+        self._widened = widened
+
+    def as_stored(self) -> "LazyTensors":
+        """The same tensors, with floating ones in their own dtype instead of float32."""
+        return LazyTensors(self._path, self._loaders, widened=False)
 
     def __getitem__(self, name: str) -> np.ndarray:
         load = self._loaders[name]
         with reading(self._path):
-            return _as_float32_if_floating(load())
+            array = load()
+            if self._widened and is_floating(array):
+                array = as_float32(array)
+            return np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"])
 
     def __contains__(self, name: object) -> bool:
         return name in self._loaders
@@ -73,6 +80,11 @@ def byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
+def bytes_of(array: np.ndarray) -> memoryview:
+    """In row-major order, and with no copy if it lies so already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Blame the file for what goes wrong inside: damaged bytes can raise nearly anything."""
@@ -86,12 +98,3 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(
             f"{path}: truncated or damaged ({error}). Download or copy it again."
         ) from error
-
-
-def _as_float32_if_floating(array: np.ndarray) -> np.ndarray:
-    if array.dtype == BFLOAT16:
-        bits = array.view("<u2").astype(np.uint32)
-        bits <<= 16
-        array = bits.view(np.float32)
-    dtype = np.dtype(np.float32) if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
-    return np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE"])

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wenxin_appzoo.checkpoints.formats.stored import BFLOAT16, Loader, Span, byte_count
-from wenxin_appzoo.checkpoints.formats.unpickler import no_tensors, unpickle
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
+from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, byte_count
+from wenxin_appzoo.checkpoints.formats.unpickler import Buildable, no_tensors, unpickle
 from wenxin_appzoo.common.errors import UserError
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -37,7 +38,36 @@ def scan(path: Path) -> dict[str, Loader]:
     return loaders or no_tensors(path, content)
 
 
-def _scan_zip(path: Path, file: BinaryIO) -> tuple[Any, dict[str, Span]]:
+@dataclass(frozen=True)
+class Found:
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    read: Loader
+
+
+def scan_training_state(path: Path) -> dict[str, Any]:
+    """A trainer's dict, down to the tensors of the dicts in it, which come as `Found`.
+
+    A namespace comes as a dict. Other objects, such as enums and random states, stay `Unread`.
+    """
+    with path.open("rb") as file:
+        content, storages = _scan_zip(path, file, training_state=True)
+
+    def found(value: Any) -> Any:
+        if isinstance(value, _Tensor) and isinstance(value.storage.dtype, np.dtype):
+            return Found(value.shape, value.locate(storages[value.storage.key]))
+        return value
+
+    return {
+        key: {name: found(item) for name, item in value.items()} if type(value) is dict else value
+        for key, value in content.items()
+    }
+
+
+def _scan_zip(
+    path: Path, file: BinaryIO, *, training_state: bool = False
+) -> tuple[Any, dict[str, Span]]:
     with zipfile.ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if "data.pkl" not in members:
@@ -53,7 +83,10 @@ def _scan_zip(path: Path, file: BinaryIO) -> tuple[Any, dict[str, Span]]:
     if "byteorder" in members and locate(members["byteorder"]).read().tobytes() == b"big":
         raise UserError(f"{path}: saved on a big-endian machine. Convert it to safetensors there.")
     file.seek(locate(members["data.pkl"]).start)
-    content = unpickle(path, file, _STAND_INS, lambda saved: _Storage(*saved[1:3]))
+    stand_ins = _STAND_INS | _NAMESPACES if training_state else _STAND_INS
+    content = unpickle(
+        path, file, stand_ins, lambda saved: _Storage(*saved[1:3]), skip_others=training_state
+    )
     return content, {
         name.removeprefix("data/"): locate(member)
         for name, member in members.items()
@@ -111,19 +144,28 @@ class _Tensor:
         return lambda: np.ndarray(self.shape, dtype, span.read().data, strides=strides)
 
 
+class _Namespace(dict[str, Any], Buildable):
+    def build(self, state: Any) -> None:
+        self.update(state)
+
+
+STORAGES: dict[str, np.dtype] = {
+    "BoolStorage": np.dtype(bool),
+    "ByteStorage": np.dtype("u1"),
+    "CharStorage": np.dtype("i1"),
+    "ShortStorage": np.dtype("<i2"),
+    "IntStorage": np.dtype("<i4"),
+    "LongStorage": np.dtype("<i8"),
+    "BFloat16Storage": BFLOAT16,
+    "HalfStorage": np.dtype("<f2"),
+    "FloatStorage": np.dtype("<f4"),
+    "DoubleStorage": np.dtype("<f8"),
+}
+_NAMESPACES = dict.fromkeys(("argparse.Namespace", "types.SimpleNamespace"), _Namespace)
 _STAND_INS: dict[str, object] = {
     "torch._utils._rebuild_tensor": _Tensor,
     "torch._utils._rebuild_tensor_v2": lambda *arguments: _Tensor(*arguments[:4]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-    "torch.BoolStorage": np.dtype(bool),
-    "torch.ByteStorage": np.dtype("u1"),
-    "torch.CharStorage": np.dtype("i1"),
-    "torch.ShortStorage": np.dtype("<i2"),
-    "torch.IntStorage": np.dtype("<i4"),
-    "torch.LongStorage": np.dtype("<i8"),
-    "torch.BFloat16Storage": BFLOAT16,
-    "torch.HalfStorage": np.dtype("<f2"),
-    "torch.FloatStorage": np.dtype("<f4"),
-    "torch.DoubleStorage": np.dtype("<f8"),
+    **{f"torch.{name}": dtype for name, dtype in STORAGES.items()},
 }

@@ -28,14 +28,31 @@ class Buildable:
         raise NotImplementedError
 
 
+class Unread:
+    """Takes the place of any object that is of no interest. It keeps and does nothing."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __call__(self, *_: object) -> "Unread":
+        return self
+
+    __setitem__ = append = extend = add = __call__
+
+
 def unpickle(
     path: Path,
     file: BinaryIO,
     stand_ins: Mapping[str, object],
     persistent_load: Callable[[Any], object] | None = None,
+    *,
+    skip_others: bool = False,
 ) -> Any:
-    """The pickle at the position of `file`, which is left just after it."""
-    unpickler = _Unpickler(path, file, stand_ins)
+    """The pickle at the position of `file`, which is left just after it.
+
+    What has no stand-in is refused, or with `skip_others` comes out as `Unread`.
+    """
+    unpickler = _Unpickler(path, file, stand_ins, skip_others)
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[assignment]
     try:
@@ -57,18 +74,21 @@ def no_tensors(path: Path, content: object) -> NoReturn:
 class _Unpickler(pickle._Unpickler):
     stack: list[Any]
 
-    def __init__(self, path: Path, file: BinaryIO, stand_ins: Mapping[str, object]) -> None:
+    def __init__(
+        self, path: Path, file: BinaryIO, stand_ins: Mapping[str, object], skip_others: bool
+    ) -> None:
         super().__init__(SimpleNamespace(read=self._read, readline=self._line), encoding="latin1")
         self._path = path
         self._file = file
         self._file_size = os.fstat(file.fileno()).st_size
         self._stand_ins = {"collections.OrderedDict": dict, **stand_ins}
+        self._skip_others = skip_others
 
     def find_class(self, module: str, name: str) -> Any:
         wanted = f"{module}.{name}"
-        if wanted not in self._stand_ins:
+        if wanted not in self._stand_ins and not self._skip_others:
             raise RefusedError(ascii(wanted[:200]))
-        return self._stand_ins[wanted]
+        return self._stand_ins.get(wanted, Unread)
 
     def _read(self, size: int) -> bytes:
         if size > self._file_size or len(data := self._file.read(size)) < size:

@@ -1,0 +1,83 @@
+"""Writing what `torch.load` reads, a tensor at a time and without PyTorch."""
+
+import math
+import pickle
+import pickletools
+import struct
+import zipfile
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from wenxin_appzoo.checkpoints.formats.stored import bytes_of
+from wenxin_appzoo.checkpoints.formats.torch_file import STORAGES
+
+_STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items()}
+_ALIGNMENT = 64  # As in PyTorch's own files, whose tensors can be mapped into memory.
+_HEADER_SIZE = 30 + 4 + 20  # Of a zip member, with our field of padding and the zip64 one.
+
+
+@dataclass(frozen=True)
+class Pickled:
+    opcodes: bytes
+
+
+class TorchWriter:
+    """Each `store` gives a reference, to put in the content that is written last."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._archive = zipfile.ZipFile(self._file, "w")
+        self._stored = 0
+
+    def store(self, array: np.ndarray) -> Pickled:
+        key, self._stored = str(self._stored), self._stored + 1
+        self._add(f"data/{key}", bytes_of(array))
+        kind = Pickled(_global("torch", _STORAGE_NAMES[array.dtype]))
+        storage = Pickled(_pickled(("storage", kind, key, "cpu", array.size)) + pickle.BINPERSID)
+        strides = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
+        no_hooks = _call("collections", "OrderedDict")
+        return _call(
+            "torch._utils", "_rebuild_tensor_v2", storage, 0, array.shape, strides, False, no_hooks
+        )
+
+    def finish(self, content: dict[str, object]) -> None:
+        self._add("data.pkl", pickle.PROTO + b"\x02" + _pickled(content) + pickle.STOP)
+        self._add("byteorder", b"little")
+        self._add("version", b"3\n")
+
+    def close(self) -> None:
+        with self._file:
+            self._archive.close()
+
+    def _add(self, name: str, data: bytes | memoryview) -> None:
+        member = zipfile.ZipInfo(f"archive/{name}")
+        padding = -(self._file.tell() + _HEADER_SIZE + len(member.filename)) % _ALIGNMENT
+        member.extra = struct.pack(f"<2sH{padding}x", b"FB", padding)
+        with self._archive.open(member, "w", force_zip64=True) as file:
+            file.write(data)
+
+
+def _pickled(value: object) -> bytes:
+    """By hand, since `pickle` names only what it can import."""
+    match value:
+        case Pickled():
+            return value.opcodes
+        case Namespace():
+            return _call("argparse", "Namespace").opcodes + _pickled(vars(value)) + pickle.BUILD
+        case dict():
+            items = b"".join(_pickled(key) + _pickled(item) for key, item in value.items())
+            return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+        case tuple():
+            return pickle.MARK + b"".join(map(_pickled, value)) + pickle.TUPLE
+    return pickletools.optimize(pickle.dumps(value, 2))[2:-1]  # Without PROTO and STOP.
+
+
+def _global(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _call(module: str, name: str, *arguments: object) -> Pickled:
+    return Pickled(_global(module, name) + _pickled(arguments) + pickle.REDUCE)
