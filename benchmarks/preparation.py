@@ -56,17 +56,22 @@ def memory_mb(pid: int) -> float:
 
 
 def measure(folder: Path, count: int) -> str:
+    return "{:.1f} s, {:.0f} MB".format(*run_python(folder, "-c", PREPARE, str(count)))
+
+
+def run_python(folder: Path, *arguments: str) -> tuple[float, float]:
+    """Its seconds, and its peak memory."""
     environment = os.environ | {"WENXIN_HOME": str(folder / "home")}
     start, peak = time.perf_counter(), 0.0
     process = subprocess.Popen(
-        [sys.executable, "-c", PREPARE, str(count)], cwd=folder, env=environment
+        [sys.executable, *arguments], cwd=folder, env=environment, stdout=sys.stderr
     )
     while process.poll() is None:
         peak = max(peak, memory_mb(process.pid))
         time.sleep(0.1)
     if process.returncode:
         sys.exit(process.returncode)
-    return f"{time.perf_counter() - start:.1f} s, {peak:.0f} MB"
+    return time.perf_counter() - start, peak
 
 
 def main() -> None:

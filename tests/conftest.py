@@ -36,7 +36,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture
 def language_tasks(here, decoder):
-    """`sft.json` and `dpo.json` in the working directory."""
+    """`sft.json`, `dpo.json` and `pretrain.json` in the working directory."""
     write_language_tasks(here, decoder)
 
 

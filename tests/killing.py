@@ -13,6 +13,7 @@ DROPOUT = {
     "task.json": ["model.dropout=0.1"],
     "sft.json": ["model.dropout=0.1"],
     "dpo.json": ["model.lora.dropout=0.1"],
+    "pretrain.json": ["model.dropout=0.1"],
 }
 
 

@@ -1,4 +1,4 @@
-"""A tiny language model, and small SFT and DPO tasks for it."""
+"""A tiny language model, and small SFT, DPO and pretraining tasks for it."""
 
 import json
 
@@ -85,7 +85,9 @@ def write_language_tasks(folder, decoder):
     rows = {
         "sft": [{"instruction": thing, "output": colour} for thing, colour in FACTS.items()],
         "dpo": [{"prompt": t, "chosen": c, "rejected": f"{t}? no idea"} for t, c in FACTS.items()],
+        "pretrain": [{"text": f"{thing} is {colour}."} for thing, colour in FACTS.items()],
     }
+    windows = {"max_seq_len": 20, "isolate_documents": True}
     for task in rows:
         write_rows(folder / f"{task}.jsonl", rows[task])
         write_rows(folder / f"{task}_dev.jsonl", rows[task][:3])
@@ -109,4 +111,6 @@ def write_language_tasks(folder, decoder):
             },
             "inference": {"output_path": "replies.jsonl", "thread_num": 1},
         }
+        if task == "pretrain":
+            config["dataset_reader"]["train_reader"]["config"] |= windows
         write(folder / f"{task}.json", config)

@@ -18,6 +18,7 @@ from tests.support import TASKS, checkpoint, curve, read, shell, steps_in, write
 
 UNTIED = {"head": True, "tie_word_embeddings": False, "attention_bias": True}
 RECOMPUTE = ["trainer.is_recompute=true"]
+SCRATCH = ["model.pretrained=null", "model.config_path=model/config.json"]
 CASES = {
     "dp 2": ("sft.json", layout(2), [], {}),
     "stage 1": ("sft.json", layout(2, sharding_stage=1), [], {}),
@@ -30,6 +31,16 @@ CASES = {
     "stage 3, LoRA": ("dpo.json", layout(2, sharding_stage=3), [*LORA, *RECOMPUTE], UNTIED),
     "tp 2, LoRA": ("sft.json", layout(tp_size=2), [*LORA, *RECOMPUTE], UNTIED),
     "pp 4, LoRA": ("dpo.json", layout(pp_size=4, pp_partition_method="uniform"), LORA, {}),
+    "pretraining, dp 2": ("pretrain.json", layout(2), SCRATCH, {}),
+    "pretraining, stage 2": ("pretrain.json", layout(2, sharding_stage=2), [], {}),
+    "pretraining, stage 3": ("pretrain.json", layout(2, sharding_stage=3), SCRATCH, UNTIED),
+    "pretraining, tp 2 x pp 2": ("pretrain.json", layout(tp_size=2, pp_size=2), SCRATCH, {}),
+    "pretraining, stage 1 x pp 2": (
+        "pretrain.json",
+        layout(2, sharding_stage=1, pp_size=2),
+        [],
+        {},
+    ),
 }
 
 

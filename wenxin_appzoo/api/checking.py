@@ -1,12 +1,11 @@
 """Reading a config's data as its run would, without weights and without Paddle."""
 
-from pathlib import Path
-
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.api.prediction import prepare_prediction
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import READERS
 from wenxin_appzoo.config import Config
+from wenxin_appzoo.data.tables import data_exists
 from wenxin_appzoo.reports.data_check import Split, describe
 
 
@@ -19,7 +18,7 @@ def check_data(config: Config) -> str:
         readers, assets = list(inputs.readers.values()), inputs.assets
         if config.get("dataset_reader.predict_reader") and readers:
             options = config.reader("predict_reader", readers[0].settings())
-            if missing := [path for path in options.config.paths() if not Path(path).exists()]:
+            if missing := [path for path in options.config.paths() if not data_exists(path)]:
                 log.warning(f"predict_reader is not checked: {missing[0]} does not exist.")
             else:
                 readers.append(READERS.find(options.type)(options, "predict_reader"))

@@ -11,7 +11,7 @@ from wenxin_appzoo.api.stacks import check_stacks
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_model
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
-from wenxin_appzoo.data.options import ConversationConfig, TextFieldOptions
+from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models.options import DpoOptions
 from wenxin_appzoo.models_hub.fetch import fetch_config, local_path
@@ -95,7 +95,7 @@ def _find_network(config: Config) -> SavedModel:
 
 
 def _max_seq_len(reader: Any) -> int:
-    if isinstance(reader.config, ConversationConfig):
+    if isinstance(reader.config, MixtureConfig):
         return reader.config.row_limit
     fields = getattr(reader, "fields", ())
     own = [field.max_seq_len or 0 for field in fields if isinstance(field, TextFieldOptions)]

@@ -20,6 +20,7 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderOptions
 from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.data.tables import data_exists
 from wenxin_appzoo.inference.formats import obstacle_to
 from wenxin_appzoo.inference.options import EXPORT_FORMATS
 
@@ -135,7 +136,7 @@ def _rows_to_check(saved: SavedModel, assets: Assets, data_path: str | None) -> 
     if "data_path" not in block.get("config", {}):
         return None
     options = build(ReaderOptions, block)
-    if not data_path and not all(Path(path).exists() for path in options.config.paths()):
+    if not data_path and not all(map(data_exists, options.config.paths())):
         return None
     role = "predict_reader" if data_path else "train_reader"
     return READERS.find(options.type)(options, role).sample(assets)

@@ -123,7 +123,7 @@ class SavedModel:
             return read_tokenizer(source, do_lower_case=do_lower_case)
         own = read_tokenizer(self.folder)
         if path and not Path(path).exists():
-            log.info(f"{path} does not exist; the model carries its own tokenizer.")
+            log.info(f"{path} is no file here, and not needed: the model carries its tokenizer.")
             path = None
         if path or do_lower_case is not None:
             casing = own.settings.get("do_lower_case") if do_lower_case is None else do_lower_case

@@ -146,6 +146,7 @@ READERS = Registry(
     ClassificationReader=_built_in("data.classification", "ClassificationReader"),
     SftReader=_built_in("data.conversations.readers", "SftReader"),
     DpoReader=_built_in("data.conversations.readers", "DpoReader"),
+    PretrainReader=_built_in("data.corpora.reader", "PretrainReader"),
 )
 FIELDS = Registry(
     "Field",
@@ -161,6 +162,7 @@ MODELS = Registry(
     Classification=_built_in("models.classification", "Classification"),
     Sft=_built_in("models.language", "Sft"),
     Dpo=_built_in("models.dpo", "Dpo"),
+    Pretrain=_built_in("models.language", "Pretrain"),
 )
 TRAINERS = Registry("Trainer", default="Trainer", Trainer=_built_in("training.trainer", "Trainer"))
 INFERENCES = Registry(

@@ -24,9 +24,11 @@ def in_chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     return iter(lambda: list(islice(remaining, size)), [])
 
 
-def map_in_parallel(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
+def map_in_parallel(
+    function: Callable[[T], R], items: Iterator[T], workers: int | None = None
+) -> Iterator[R]:
     """Workers are forked, so `function` need not be picklable. Only Linux forks safely."""
-    head, workers = list(islice(items, 2)), min(cores(), 16)
+    head, workers = list(islice(items, 2)), workers or min(cores(), 16)
     if len(head) < 2 or workers < 2 or sys.platform != "linux":
         yield from map(function, chain(head, items))
         return

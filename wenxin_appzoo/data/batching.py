@@ -2,15 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
 
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.options import ConversationConfig, ReaderConfig
+from wenxin_appzoo.data.mixing import rows_drawn
+from wenxin_appzoo.data.options import ConversationConfig, MixtureConfig, ReaderConfig
 
 Update = list[np.ndarray]  # The row numbers of each micro-batch, for all ranks.
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """A sequence of updates, each made on request: a corpus may have millions."""
+
+    order: np.ndarray
+    bounds: np.ndarray  # Where each micro-batch begins in `order`, and the last one ends.
+    micro_batches: int
+
+    def __len__(self) -> int:
+        return -(-(len(self.bounds) - 1) // self.micro_batches)
+
+    def __getitem__(self, index: int) -> Update:
+        first = range(len(self))[index] * self.micro_batches
+        return _between(self.order, self.bounds[first : first + self.micro_batches + 1])
+
+    def __iter__(self) -> Iterator[Update]:
+        return (self[index] for index in range(len(self)))
 
 
 @dataclass(frozen=True)
@@ -41,37 +61,34 @@ class BatchPlan:
         }
         if isinstance(config, ConversationConfig):
             settings["tokens in a pack"] = _pack_size(config)
+        if isinstance(config, MixtureConfig):
             settings["weights in data_path"] = config.weights()
             settings["rows_per_epoch"] = config.rows_per_epoch
         return settings
 
-    def epoch(self, number: int) -> list[Update]:
+    def epoch(self, number: int) -> Epoch:
         order = self._shuffled(self._rows(number), number)
-        batches, size = _cut(order, self.lengths, self.config), self.micro_batches
-        return [batches[start : start + size] for start in range(0, len(batches), size)]
+        return Epoch(order, _cut(order, self.lengths, self.config), self.micro_batches)
 
     def total_updates(self) -> int:
         return sum(len(self.epoch(number)) for number in range(self.config.epoch))
 
     def updates(self, start: int, stop: int) -> Iterator[tuple[float, Update]]:
         """Updates `start` to `stop`, each with the epochs that are complete after it."""
-        return islice(self._endless(), start, stop)
-
-    def _endless(self) -> Iterator[tuple[float, Update]]:
         for number in count():
-            updates = self.epoch(number)
-            for done, update in enumerate(updates, start=1):
-                yield number + done / len(updates), update
+            if stop <= max(start, 0):
+                return
+            epoch = self.epoch(number)
+            for index in range(max(start, 0), min(stop, len(epoch))):
+                yield number + (index + 1) / len(epoch), epoch[index]
+            start, stop = start - len(epoch), stop - len(epoch)
 
     def _rows(self, epoch: int) -> np.ndarray:
         config, rows = self.config, np.arange(len(self.examples))
-        if not (
-            isinstance(config, ConversationConfig) and (config.weights() or config.rows_per_epoch)
-        ):
+        if not (isinstance(config, MixtureConfig) and (config.weights() or config.rows_per_epoch)):
             return rows
-        sources = [rows[self.examples["source"] == i] for i in range(len(config.weights()))] or [
-            rows
-        ]
+        origins = self.examples["source"] if config.weights() else 0
+        sources = [rows[origins == i] for i in range(len(config.weights()))] or [rows]
         counts = rows_drawn(np.array([len(source) for source in sources]), config).tolist()
         return np.concatenate(
             [self._draw(sources[i], i, epoch * size, size) for i, size in enumerate(counts) if size]
@@ -90,33 +107,35 @@ class BatchPlan:
         return np.random.RandomState([self.seed, *key]).permutation(rows)
 
 
-def rows_drawn(sizes: np.ndarray, config: ConversationConfig) -> np.ndarray:
-    """How many rows an epoch takes from each source. Odd rows go to the largest remainders."""
-    weights = np.array(config.weights() or [1.0])
-    total = config.rows_per_epoch or sizes[weights > 0].sum()
-    exact = weights / weights.sum() * total
-    counts = exact.astype(np.int64)
-    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
-    return counts
-
-
 def batches_by_length(lengths: np.ndarray, config: ReaderConfig) -> list[np.ndarray]:
     """For evaluation and prediction. Longest first, so that too little memory shows at once."""
-    return _cut(np.argsort(-lengths, kind="stable"), lengths, config)
+    order = np.argsort(-lengths, kind="stable")
+    return _between(order, _cut(order, lengths, config))
 
 
-def _cut(order: np.ndarray, lengths: np.ndarray, config: ReaderConfig) -> list[np.ndarray]:
+def _between(order: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+    return [order[start:stop] for start, stop in pairwise(bounds.tolist())]
+
+
+def _cut(order: np.ndarray, lengths: np.ndarray, config: ReaderConfig) -> np.ndarray:
+    """The bounds of the batches within `order`."""
     if pack_size := _pack_size(config):
-        return _pack(order, lengths, pack_size)
-    if not config.in_tokens:
-        return np.split(order, range(config.batch_size, len(order), config.batch_size))
+        starts = _packs(lengths[order], pack_size)
+    elif config.in_tokens:
+        starts = _padded_batches(lengths[order], config.batch_size)
+    else:
+        starts = np.arange(0, max(len(order), 1), config.batch_size)
+    return np.append(starts, len(order))
+
+
+def _padded_batches(lengths: np.ndarray, size: int) -> np.ndarray:
     starts, longest = [0], 0
-    for index, length in enumerate(lengths[order].tolist()):
+    for index, length in enumerate(lengths.tolist()):
         longest = max(longest, length)
-        if index > starts[-1] and (index - starts[-1] + 1) * longest > config.batch_size:
+        if index > starts[-1] and (index - starts[-1] + 1) * longest > size:
             starts.append(index)
             longest = length
-    return np.split(order, starts[1:])
+    return np.array(starts)
 
 
 def _pack_size(config: ReaderConfig) -> int | None:
@@ -125,12 +144,12 @@ def _pack_size(config: ReaderConfig) -> int | None:
     return config.batch_size * (1 if config.in_tokens else config.row_limit)
 
 
-def _pack(order: np.ndarray, lengths: np.ndarray, size: int) -> list[np.ndarray]:
+def _packs(lengths: np.ndarray, size: int) -> np.ndarray:
     """In order. A pack is never padded, so a tighter fit would save no arithmetic."""
-    starts, filled = [], 0
-    for index, length in enumerate(lengths[order].tolist()):
+    starts, filled = [0], 0
+    for index, length in enumerate(lengths.tolist()):
         if filled and filled + length > size:
             starts.append(index)
             filled = 0
         filled += length
-    return np.split(order, starts)
+    return np.array(starts)

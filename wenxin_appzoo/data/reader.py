@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import READERS, Registrable
 from wenxin_appzoo.common.workers import in_chunks, map_in_parallel
 from wenxin_appzoo.data.assets import Assets
@@ -82,6 +83,13 @@ class Reader(Registrable):
     def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:
         """For each parsed row `input_ids`, `token_type_ids`, and whatever its Model reads."""
         raise NotImplementedError
+
+    def check_length(self, assets: Assets) -> None:
+        if (stated := self.options.config.max_seq_len or 0) > assets.max_positions:
+            log.warning(
+                f"{self.name}: max_seq_len is {stated}, but the model has only "
+                f"{assets.max_positions} positions. Rows are cut there."
+            )
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         """The classes, given `model.num_labels` and those of the weights being continued."""

@@ -58,10 +58,25 @@ class DataReport:
     def read_from(cls, folder: Path) -> "DataReport":
         return cls(**read_json(folder / _FILE))
 
+    def narrow(self, used: int, tokens: int) -> None:
+        """To one share of a split. The other rows are read, but by another reader."""
+        self.unknown_tokens = round(self.unk_rate * tokens)
+        self.read, self.used, self.tokens = used + self.skipped, used, tokens
+
     def announce(self, name: str, config: ReaderConfig, predicting: bool) -> None:
         """Log it, or stop the run if it must not go on."""
-        bad = self._listing(name, True, "bad row(s)")
-        idle = self._listing(name, False, "row(s) with nothing to learn")
+        self.check_rows(name, config, predicting)
+        if self.unused_keys:
+            log.info(f"{name}: not using the keys {', '.join(sorted(self.unused_keys)):.200}.")
+        log.info(
+            f"{name}: {self.read} rows read, {self.used} used, {self.truncated} truncated, "
+            f"{self.skipped} skipped; {self.unk_rate:.2%} of tokens are [UNK]."
+        )
+        self.check_vocabulary(name)
+
+    def check_rows(self, name: str, config: ReaderConfig, predicting: bool) -> None:
+        bad = self.listing(name, True, "bad row(s)")
+        idle = self.listing(name, False, "row(s) with nothing to learn")
         if bad and predicting:
             raise UserError(f"{bad}\nCorrect them: prediction skips no row.")
         if bad and not config.skip_bad_rows:
@@ -73,19 +88,17 @@ class DataReport:
             raise UserError("\n".join(filter(None, [bad, idle, empty])))
         for listing in filter(None, (bad, idle)):
             log.warning(f"{listing}\nThey are skipped.")
-        if self.unused_keys:
-            log.info(f"{name}: not using the keys {', '.join(sorted(self.unused_keys)):.200}.")
-        log.info(
-            f"{name}: {self.read} rows read, {self.used} used, {self.truncated} truncated, "
-            f"{self.skipped} skipped; {self.unk_rate:.2%} of tokens are [UNK]."
-        )
+
+    def check_vocabulary(
+        self, name: str, keys: str = "config.vocab_path and config.do_lower_case"
+    ) -> None:
         if self.unk_rate > _SUSPECT_UNKNOWN_RATE:
             log.warning(
                 f"{name}: {self.unk_rate:.0%} unknown tokens suggest the wrong vocabulary. Check "
-                "the model's language, config.vocab_path and config.do_lower_case."
+                f"the model's language, {keys}."
             )
 
-    def _listing(self, name: str, bad: bool, kind: str) -> str:
+    def listing(self, name: str, bad: bool, kind: str) -> str:
         rows = [row for row in self.skipped_rows if row["bad"] == bad]
         lines = [f"{name} has {len(rows)} {kind}:"] if rows else []
         lines += ["  {file}:{line}: {reason}.".format(**row) for row in rows[:_ROWS_SHOWN]]

@@ -1,7 +1,7 @@
 """Models that predict the next token."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -10,7 +10,7 @@ from paddle import Tensor
 from wenxin_appzoo.data.examples import Examples, positions
 from wenxin_appzoo.kernels.causal import Branches
 from wenxin_appzoo.models.model import Model
-from wenxin_appzoo.models.options import SftOptions
+from wenxin_appzoo.models.options import PretrainOptions, SftOptions
 
 
 class LanguageModel(Model):
@@ -60,7 +60,7 @@ class LanguageModel(Model):
 
 
 class Sft(LanguageModel):
-    Options = SftOptions
+    Options: ClassVar[type] = SftOptions
 
     def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
         return {"cross_entropy": -outputs.sum()}
@@ -74,6 +74,15 @@ class Sft(LanguageModel):
     def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
         total, count = observed["sum_and_count"].sum(axis=0)
         return {"perplexity": float(np.exp(min(-total / count, 80)))}
+
+
+class Pretrain(Sft):
+    """Every token is learned. A row may be several `parts` that do not see each other."""
+
+    Options = PretrainOptions
+
+    def parts(self, batch: Examples) -> np.ndarray:
+        return batch["parts"][:, None]
 
 
 def common_opening(batch: Examples) -> int:

@@ -9,6 +9,7 @@ from itertools import groupby, islice
 import numpy as np
 
 from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.corpora.windows import Windows
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader
 
@@ -45,12 +46,28 @@ def describe(splits: Mapping[str, Split], assets: Assets) -> str:
     lines = []
     for name, split in splits.items():
         lines += [f"{name}: {', '.join(split.reader.options.config.paths())}"]
-        facts = [*_counts(split), *_labels(split, assets), *_repeats(split)]
-        if name in ("dev_reader", "test_reader") and "train_reader" in splits:
-            facts.append(("Also in train", _shared(split, splits["train_reader"])))
-        lines += [f"  {title + ':':20}{text}" for title, text in facts]
-        lines += [*_examples(split, assets), ""]
+        if isinstance(split.examples, Windows):
+            facts, examples = list(_corpus(split)), _windows(split.examples, assets)
+        else:
+            facts = [*_counts(split), *_labels(split, assets), *_repeats(split)]
+            if name in ("dev_reader", "test_reader") and "train_reader" in splits:
+                facts.append(("Also in train", _shared(split, splits["train_reader"])))
+            examples = _examples(split, assets)
+        lines += [*(f"  {title + ':':20}{text}" for title, text in facts), *examples, ""]
     return "\n".join(lines)
+
+
+def _corpus(split: Split) -> Iterator[tuple[str, str]]:
+    report = split.reader.report
+    yield "Documents", f"{report.used} used, {report.skipped} skipped"
+    yield "Tokens", f"{report.tokens}, {report.tokens / report.used:.0f} a document"
+    yield "Rows", f"{len(split.examples)}, of up to {split.examples.lengths.max()} tokens"
+
+
+def _windows(windows: Windows, assets: Assets) -> Iterator[str]:
+    yield "  As the model sees them:"
+    for ids in islice(windows.each("input_ids"), _SHOWN):
+        yield f"    {_shown(assets.tokenizer.decode(ids))}"
 
 
 def _counts(split: Split) -> Iterator[tuple[str, str]]:

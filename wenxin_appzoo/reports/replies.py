@@ -11,6 +11,7 @@ from wenxin_appzoo.inference.generation.options import Generation
 
 _PROMPTS = 3
 _LONGEST_PROMPT = 1024
+_OPENING = 32
 _SETTINGS = Generation(max_new_tokens=48)
 
 
@@ -19,6 +20,9 @@ def sample_replies(model: Any, examples: Examples) -> list[dict[str, str]]:
     assets, prompts, references = model.assets, [], []
     for ids, targets in zip(examples.each("input_ids"), examples.each("targets"), strict=True):
         start = int(np.argmax(targets >= 0))
+        if start == 0:  # Running text is all learned, so its opening is the prompt.
+            start = min(_OPENING, len(ids) // 2)
+            targets = targets[: start + _SETTINGS.max_new_tokens]
         if start < _LONGEST_PROMPT:
             prompts.append(ids[: start + 1].tolist())
             ended = np.append(np.isin(targets[start:], [-1, *assets.end_ids]), True)

@@ -14,7 +14,16 @@ from wenxin_appzoo.data.tables.json_rows import JSON_START, json_array, json_lin
 from wenxin_appzoo.data.tables.row import Row, is_empty
 from wenxin_appzoo.data.tables.spreadsheet import SHEET_ERRORS, sheet_rows
 
-__all__ = ["SHEET_ERRORS", "Row", "data_files", "is_empty", "read_objects", "read_rows"]
+__all__ = [
+    "SHEET_ERRORS",
+    "Row",
+    "data_exists",
+    "data_files",
+    "is_empty",
+    "is_plain_text",
+    "read_objects",
+    "read_rows",
+]
 
 _NOT_DATA = re.compile(
     r"^[.~#]|(~|\.(bak|old|save|orig|swp|tmp|md))$|^(thumbs\.db|desktop\.ini|_success|readme(\.txt)?)$",
@@ -22,6 +31,11 @@ _NOT_DATA = re.compile(
 )
 _TABLES = (".tsv", ".csv", ".xlsx", ".xlsm")
 _LINES_SAMPLED = 30
+
+
+def data_exists(data_path: str) -> bool:
+    """Megatron's pair of files goes by their common prefix."""
+    return any(Path(data_path + suffix).exists() for suffix in ("", ".idx", ".bin"))
 
 
 def data_files(data_path: str) -> list[Path]:
@@ -78,9 +92,16 @@ def read_objects(
         return _under_header(path, read_rows(path, config), known)
     sample, lines = _peek(path, config)
     first = next((line for line in sample if line.strip()), "")
-    if text_key and _suffix(path) == ".txt" and not JSON_START.match(first):
+    if text_key and is_plain_text(path, config):
         return _texts(lines, text_key, config.skip_lines)
     return json_array(path, lines) if first.lstrip().startswith("[") else json_lines(lines)
+
+
+def is_plain_text(path: Path, config: ReaderConfig) -> bool:
+    if _suffix(path) != ".txt":
+        return False
+    sample, _ = _peek(path, config)
+    return not JSON_START.match(next((line for line in sample if line.strip()), ""))
 
 
 def _texts(lines: Iterator[str], key: str, last: int) -> Iterator[Row]:

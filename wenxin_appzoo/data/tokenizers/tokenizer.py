@@ -37,9 +37,9 @@ class Tokenizer:
         # Padding is masked, so any token can serve in a vocabulary that has none for it.
         self.pad_id: int = vocab.get(settings["pad_token"], self.eos_id or self.unk_id or 0)
 
-    def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text in full, without special tokens."""
-        return [row.ids for row in _encode(self._engine.encode_batch_fast, texts)]
+    def ids(self, texts: Sequence[str], *, special: bool = False) -> list[list[int]]:
+        """Each text in full. With `special`, also the tokens that `wrap` would add."""
+        return [row.ids for row in _encode(self._engine.encode_batch_fast, texts, special)]
 
     def special_count(self, pair: bool) -> int:
         """How many tokens `wrap` adds."""
@@ -195,13 +195,15 @@ class Tokenizer:
         return settings
 
 
-def _encode(encode: Callable[..., Any], texts: str | Sequence[str]) -> list[tokenizers.Encoding]:
+def _encode(
+    encode: Callable[..., Any], texts: str | Sequence[str], special: bool = False
+) -> list[tokenizers.Encoding]:
     texts = [texts] if isinstance(texts, str) else list(texts)
     # The engine would take a nested list for a pair.
     if wrong := [text for text in texts if not isinstance(text, str)]:
         raise UserError(f"Only text can be tokenized, not {wrong[0]!r:.60}.")
     try:
-        return encode(texts, add_special_tokens=False)
+        return encode(texts, add_special_tokens=special)
     except (TypeError, UnicodeError):
         raise UserError(
             "A text holds half of a surrogate pair, such as \\ud83d from an emoji that was cut "

@@ -1,0 +1,88 @@
+"""Tokenising a corpus into Megatron's indexed files, which appear whole or not at all."""
+
+import glob
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wenxin_appzoo.api import load_tokenizer
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.files import sync
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.data.corpora.documents import Encoder, end_of_document, write_indexed
+from wenxin_appzoo.data.corpora.indexed import IndexedFile
+from wenxin_appzoo.data.corpora.origin import ORIGIN_SUFFIX, write_origin
+from wenxin_appzoo.data.options import PretrainConfig
+from wenxin_appzoo.data.report import DataReport
+from wenxin_appzoo.data.tables import data_files
+
+_SUFFIXES = (".bin", ORIGIN_SUFFIX, ".idx")  # The index is last to appear.
+
+
+def preprocess(
+    config: PretrainConfig,
+    output_prefix: str,
+    keys: Sequence[str],
+    tokenizer_name: str,
+    *,
+    append_eod: bool,
+    workers: int,
+    overwrite: bool,
+) -> dict[str, Any]:
+    """For each prefix written, how much it holds."""
+    files = [file for path in config.paths() for file in _find(path)]
+    targets = _targets(output_prefix, keys, overwrite)
+    tokenizer = load_tokenizer(tokenizer_name)
+    encoder = Encoder(tokenizer, end_of_document(tokenizer) if append_eod else None)
+    folder = next(iter(targets.values())).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+        drafts = {key: Path(scratch, target.name) for key, target in targets.items()}
+        writers, report = write_indexed(
+            files, config, drafts, encoder, workers=workers, stop_at_bad=not config.skip_bad_rows
+        )
+        _check(report, config)
+        for key, draft in drafts.items():
+            write_origin(IndexedFile(draft), tokenizer, tokenizer_name)
+            Path(f"{targets[key]}.idx").unlink(missing_ok=True)
+            for suffix in _SUFFIXES:
+                sync(written := Path(f"{draft}{suffix}"))
+                written.replace(f"{targets[key]}{suffix}")
+    counts = ("documents", "empty_documents", "tokens")
+    return {
+        str(targets[key]): {name: getattr(writer, name) for name in counts}
+        for key, writer in writers.items()
+    }
+
+
+def _find(path: str) -> list[Path]:
+    places = [path] if Path(path).exists() else sorted(glob.glob(path))  # noqa: PTH207
+    if not places:
+        raise UserError(f"--input '{path}' does not exist. Relative paths start at {Path.cwd()}.")
+    return [file for place in places for file in data_files(place)]
+
+
+def _targets(output_prefix: str, keys: Sequence[str], overwrite: bool) -> dict[str, Path]:
+    targets = {key: Path(f"{output_prefix}_{key}_document") for key in keys}
+    for key, target in targets.items():
+        if "/" in key or "\\" in key:
+            raise UserError(f"--json-keys '{key}' cannot be part of a file's name. Rename the key.")
+        for path in (Path(f"{target}{suffix}") for suffix in (".bin", ".idx")):
+            if path.exists() and not overwrite:
+                raise UserError(f"{path} exists. Choose another prefix, or add --overwrite.")
+    return targets
+
+
+def _check(report: DataReport, config: PretrainConfig) -> None:
+    bad = report.listing("--input", True, "bad line(s)")
+    if bad and not config.skip_bad_rows:
+        raise UserError(
+            f"{bad}\nThe rest was not read, and nothing was written. Correct them, check "
+            "--json-keys, or add --skip-bad-lines."
+        )
+    if not report.tokens:
+        raise UserError(f"{bad}\n--input holds no text, so nothing was written.".lstrip())
+    if bad:
+        log.warning(f"{bad}\nThey are skipped.")
+    report.check_vocabulary("--input", "and --hf-tokenizer-path")

@@ -1,0 +1,154 @@
+"""The Reader of running text. For generation it reads texts to continue, or conversations."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.cache import cached, content_digest, key_of
+from wenxin_appzoo.data.conversations.readers import SftReader
+from wenxin_appzoo.data.corpora.documents import Encoder, end_of_document, texts_of, write_indexed
+from wenxin_appzoo.data.corpora.indexed import IndexedFile, indexed_prefixes
+from wenxin_appzoo.data.corpora.origin import check_origin
+from wenxin_appzoo.data.corpora.windows import Stretch, Windows
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.mixing import check_mixture, check_weights
+from wenxin_appzoo.data.options import (
+    ConversationConfig,
+    PretrainConfig,
+    PretrainReaderOptions,
+    SftReaderOptions,
+)
+from wenxin_appzoo.data.reader import Reader, Record
+from wenxin_appzoo.data.report import DataReport
+from wenxin_appzoo.data.tables import data_files, read_objects
+from wenxin_appzoo.data.tokenizers import Tokenizer
+
+_SHARES = ("train_reader", "dev_reader", "test_reader")
+_READING_KEYS = ("text_key", "document", "encoding", "delimiter", "sheet", "skip_lines")
+
+
+class PretrainReader(Reader):
+    Options = PretrainReaderOptions
+
+    def __init__(self, options: Any, name: str) -> None:
+        super().__init__(options, name)
+        self.config: PretrainConfig = options.config
+        check_weights(self.config, name)
+        if self.config.split and not any(self.config.split):
+            raise UserError(f"dataset_reader.{name}.config.split: make a share more than 0.")
+        chat = ConversationConfig(data_path=[], max_seq_len=self.config.max_seq_len)
+        self._chat = SftReader(SftReaderOptions(config=chat), name)
+
+    def load(self, assets: Assets) -> Examples:
+        if self.predicting:
+            return super().load(assets)
+        config, tokenizer, self.report = self.config, assets.tokenizer, DataReport()
+        stretches = [
+            Stretch(file, self._share_of(file), source)
+            for source, path in enumerate(config.paths())
+            for file in self._open(path, tokenizer)
+        ]
+        self.report.check_rows(self.name, config, self.predicting)
+        self.report.check_vocabulary(self.name)
+        self.check_length(assets)
+        length = min(config.row_limit, assets.max_positions)
+        windows = Windows(stretches, length, config.isolate_documents, tokenizer.vocab_size)
+        documents = sum(len(stretch.documents) for stretch in stretches)
+        tokens = sum(len(stretch.tokens) for stretch in stretches)
+        if not windows:
+            remedy = "Raise its share in config.split." if config.split else "Add some."
+            raise UserError(f"{', '.join(config.paths())}: no text for {self.name}. {remedy}")
+        log.info(f"{self.name}: {documents} documents, {tokens} tokens, {len(windows)} rows.")
+        self.report.narrow(documents, tokens)
+        if self.name == "train_reader":
+            check_mixture(windows, config)
+        return windows
+
+    def sample(self, assets: Assets, count: int = 8) -> Examples:
+        if self.predicting and not indexed_prefixes(self.config.paths()[0]):
+            return super().sample(assets, count)
+        windows = type(self)(self.options, "train_reader").load(assets)
+        return windows.take(np.arange(min(count, len(windows))))
+
+    def records(self) -> Iterator[Record]:
+        key = self.config.text_key
+        for data_path in self.config.paths():
+            if indexed_prefixes(data_path):
+                raise UserError(f"{data_path} is tokenised. Give the prompts as text.")
+            for path in data_files(data_path):
+                for row in read_objects(path, self.config, key, [key]):
+                    yield Record(row.cells, path, row.line, [row.cells.get(key, "")], row.fault)
+
+    def record_of(self, item: Any) -> Record:
+        if isinstance(item, str):
+            return Record({self.config.text_key: item})
+        return self._chat.record_of(item)
+
+    def parse(self, record: Record, assets: Assets) -> dict[str, Any]:
+        """A text goes on as it stands. Only a conversation goes through the chat template."""
+        key = self.config.text_key if self.config.text_key in record.values else "prompt"
+        if key not in record.values:
+            return self._chat.parse(record, assets)
+        text = "".join(texts_of(record.values, [key])[0])
+        (ids,) = assets.tokenizer.ids([text], special=True)
+        if ids[-1:] == [assets.tokenizer.eos_id] != assets.tokenizer.ids([text])[0][-1:]:
+            ids.pop()  # The tokenizer has closed a text that is to go on.
+        limit = min(self.config.max_seq_len or assets.max_positions, assets.max_positions)
+        if not text.strip() or len(ids) >= limit:
+            raise ValueError(f"the text takes {len(ids)} tokens; give from 1 to {limit - 1}")
+        return {"input_ids": ids}
+
+    def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:
+        return list(rows)
+
+    def reference(self, record: Record) -> str | None:
+        is_text = {self.config.text_key, "prompt"} & record.values.keys()
+        return None if is_text else self._chat.reference(record)
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        del settings["config"]["max_seq_len"]  # A model trained on short rows takes long prompts.
+        return settings
+
+    def _open(self, data_path: str, tokenizer: Tokenizer) -> list[IndexedFile]:
+        if not (prefixes := indexed_prefixes(data_path)):
+            return [self._encode(data_files(data_path), tokenizer)]
+        if Path(data_path).is_dir():
+            log.info(f"{data_path}: reading {', '.join(Path(p).name for p in prefixes)}.")
+        files = list(map(IndexedFile, prefixes))
+        for file in files:
+            check_origin(file, tokenizer)
+            documents = len(file)
+            self.report.add(DataReport(read=documents, used=documents, tokens=len(file.tokens)))
+        return files
+
+    def _encode(self, paths: list[Path], tokenizer: Tokenizer) -> IndexedFile:
+        """Once for every split and row length."""
+        config, encoder = self.config, Encoder(tokenizer, end_of_document(tokenizer))
+
+        def write(folder: Path) -> None:
+            _, report = write_indexed(paths, config, {config.text_key: folder / "text"}, encoder)
+            report.write(folder)
+
+        def read(folder: Path) -> tuple[IndexedFile, DataReport]:
+
+            return IndexedFile(folder / "text"), DataReport.read_from(folder)
+
+        content = [(str(path), content_digest(path)) for path in paths]
+        reading = [getattr(config, key) for key in _READING_KEYS]
+        key = key_of(["corpus", content, reading, tokenizer.fingerprint, encoder.end_id])
+        file, report = cached(key, write, read)
+        self.report.add(report)
+        return file
+
+    def _share_of(self, file: IndexedFile) -> range:
+        if not self.config.split:
+            return range(len(file))
+        bounds = np.cumsum([0, *self.config.split, 0])
+        index = _SHARES.index(self.name)
+        return range(*map(file.document_at, bounds[index : index + 2] / bounds[-1]))
