@@ -1,0 +1,87 @@
+"""Model folders with whole tensors: Hugging Face's, Paddle's and our own."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from wenxin_appzoo.checkpoints.convert.mcore.layout import is_mcore
+from wenxin_appzoo.checkpoints.convert.model import EMBEDDING, StreamedModel, are_copies
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
+from wenxin_appzoo.checkpoints.saved import SavedModel, find_model
+from wenxin_appzoo.checkpoints.weights import find_tensors, renamed, write_shards
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.data.tokenizers import has_tokenizer
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
+
+
+def read_folder(name: str) -> StreamedModel:
+    saved = find_model(name)
+    if is_mcore(saved.folder) and saved.config_path is None:
+        raise UserError(f"{name} is a Megatron checkpoint. Give --load_platform=mcore.")
+    if saved.base or (saved.folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{saved.folder} holds only a LoRA adapter. Merge it with `wenxin export {name} --to "
+            "DIR`, and convert that."
+        )
+    config = language_config(saved)
+    stored = saved.tensors()
+    assert isinstance(stored, LazyTensors)
+    stored = stored.as_stored()
+    namings = () if saved.has_our_names else config.namings
+    tensors = find_tensors(config.shapes, stored, namings, saved.weights or saved.folder)
+    if config.tie_word_embeddings and "lm_head.weight" in stored:
+        _require_tied(stored, tensors[EMBEDDING], saved.folder)
+    if unused := _unused(stored, config):
+        log.warning(
+            f"{saved.folder}: its config has no use for {', '.join(unused):.300}. They are left out."
+        )
+    generation = None
+    if saved.has_our_names:  # A reply also ends as the template that we trained with ends it.
+        assets = saved.assets()
+        generation = {
+            "eos_token_id": sorted(assets.end_ids),
+            "pad_token_id": assets.tokenizer.pad_id,
+        }
+    folder = saved.folder if has_tokenizer(saved.folder) else None
+    return StreamedModel(config, tensors, folder, generation)
+
+
+def language_config(saved: SavedModel) -> DecoderConfig:
+    if saved.config_path is None:
+        raise UserError(f"{saved.folder} has no config.json. Name the model's own folder.")
+    if not isinstance(saved.network, DecoderConfig):
+        raise UserError(f"{saved.folder} is no language model. Use `wenxin export` for it.")
+    return saved.network
+
+
+def write_folder(model: StreamedModel, folder: Path, shard_bytes: int, *, for_paddle: bool) -> None:
+    hugging_face, paddle = model.config.namings
+    naming = paddle if for_paddle else hugging_face
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, read in tqdm(model.tensors.items(), unit="tensor", disable=None):
+            yield from renamed({name: read()}, naming, naming.prefixes[0]).items()
+
+    model.describe_in(folder, for_paddle=for_paddle)
+    write_shards(folder, tensors(), shard_bytes, "np" if for_paddle else "pt")
+
+
+def _unused(stored: Mapping[str, np.ndarray], config: DecoderConfig) -> list[str]:
+    ours = config.shapes
+    found = (
+        it.find(name, prefix) for it in config.namings for prefix in it.prefixes for name in ours
+    )
+    known = {"lm_head.weight", *ours, *(name for parts in found if parts for name in parts.names)}
+    return [name for name in stored if name not in known and not name.endswith("inv_freq")]
+
+
+def _require_tied(stored: Mapping[str, np.ndarray], embedding: Loader, folder: Path) -> None:
+    table, head = embedding(), stored["lm_head.weight"]
+    if not are_copies(table, head) and not are_copies(table, head.T):
+        raise UserError(
+            f"{folder} has an lm_head.weight of its own, but its config ties the head to the "
+            "embedding. Set tie_word_embeddings to false there."
+        )

@@ -1,0 +1,1 @@
+"""Megatron Core's checkpoints: a `torch.save` file for each tensor and pipeline rank."""

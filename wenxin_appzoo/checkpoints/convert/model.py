@@ -1,0 +1,95 @@
+"""What passes from a reader to a writer, whatever their platforms."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wenxin_appzoo.checkpoints.formats.floats import as_float32, name_of
+from wenxin_appzoo.checkpoints.formats.stored import Loader
+from wenxin_appzoo.common.files import read_json, write_json
+from wenxin_appzoo.data.tokenizers import has_tokenizer, read_tokenizer
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
+
+EMBEDDING, HEAD = "network.embeddings.word.weight", "network.head.weight"
+
+_ERNIE_TOKENIZER = "Ernie4_5_Tokenizer"
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    *("additional_chat_templates/*.jinja", "generation_config.json"),
+)
+_ROWS_COMPARED = 256
+
+
+@dataclass(frozen=True)
+class StreamedModel:
+    """`tensors` have our names and shapes, and the dtype that they were stored in."""
+
+    config: DecoderConfig
+    tensors: Mapping[str, Loader]
+    tokenizer_folder: Path | None
+    generation_config: dict[str, Any] | None = None  # If the folder's own will not do.
+
+    def describe_in(self, folder: Path, *, for_paddle: bool = False) -> None:
+        """Write all of a model's folder but the weights."""
+        write_json(folder / "config.json", self._config_json(for_paddle))
+        if self.tokenizer_folder:
+            _copy_tokenizer(self.tokenizer_folder, folder, for_paddle and self._is_ernie)
+        if self.generation_config:
+            write_json(folder / "generation_config.json", self.generation_config)
+
+    @property
+    def _is_ernie(self) -> bool:
+        return self.config.model_type == "ernie4_5"
+
+    def _config_json(self, for_paddle: bool) -> dict[str, Any]:
+        config = self.config.to_json()
+        dtype = name_of(self.tensors["network.blocks.0.attention_out.weight"]().dtype)
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
+        config |= dict.fromkeys(keys, dtype)
+        if not for_paddle:
+            return config
+        # Paddle's libraries have other defaults, and do not know `rope_parameters`.
+        config = with_rope(config, self.config.rope) | {
+            "dtype": dtype,
+            "rms_norm_eps": self.config.rms_norm_eps,
+            "tie_word_embeddings": self.config.tie_word_embeddings,
+        }
+        return config | ({"architectures": ["Ernie4_5_ForCausalLM"]} if self._is_ernie else {})
+
+
+def with_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """Under the older keys, which every library reads."""
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return {key: value for key, value in config.items() if key != "rope_parameters"} | {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else scaling,
+    }
+
+
+def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
+    """Judged by their first rows. Copies on several ranks may drift apart by rounding."""
+    if first.shape != second.shape:
+        return False
+    ours, theirs = (as_float32(array[:_ROWS_COMPARED]) for array in (first, second))
+    return np.allclose(ours, theirs, rtol=1e-2, atol=1e-4, equal_nan=True)
+
+
+def _copy_tokenizer(source: Path, folder: Path, as_ernies_own: bool) -> None:
+    for path in (path for pattern in _COMPANIONS for path in source.glob(pattern)):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.is_file() else {}
+    # Those name Python files, which do not travel.
+    needs_code = "auto_map" in settings or settings.get("tokenizer_class") == _ERNIE_TOKENIZER
+    if needs_code or not has_tokenizer(folder):
+        read_tokenizer(source).save(folder)
+        settings = read_json(path)
+    if as_ernies_own and (folder / "tokenizer.model").is_file():
+        write_json(path, settings | {"tokenizer_class": _ERNIE_TOKENIZER})
