@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wenxin_appzoo.common.config.block import Block, Findings, Origin
 from wenxin_appzoo.common.launch import launched_processes
+from wenxin_appzoo.data.tables import data_exists
 
 
 def phases_of(block: Block) -> list[str]:
@@ -42,6 +43,8 @@ def check_for_training(block: Block, findings: Findings) -> None:
     for key in ("early_stopping_patience", "best_metric"):
         if key in trainer and "dev" not in phases:
             findings.error(trainer.where(key), "this needs a dev_reader, with is_eval_dev on.")
+        elif key in trainer and trainer.get("keep_best") is False:
+            findings.error(trainer.where(key), "this needs keep_best, which is off.")
 
 
 def check_launch(block: Block, findings: Findings) -> None:
@@ -77,7 +80,7 @@ def _check_reader(block: Block, name: str, findings: Findings) -> None:
     if name not in readers:
         findings.error(readers.origin, f"the key '{name}' is missing.")
     for path, origin in data_paths(block, name):
-        if not Path(path).exists():
+        if not data_exists(path):
             findings.error(
                 origin, f"'{path}' does not exist. Relative paths start at {Path.cwd()}."
             )

@@ -36,6 +36,7 @@ def match_types(config: Block) -> None:
 
 def inherit_readers(readers: Block, findings: Findings) -> None:
     train = readers.peek("train_reader")
+    _share_split(readers)
     for name in ("dev_reader", "test_reader", "predict_reader"):
         reader = readers.peek(name)
         for key, reason in UNUSED_READER_KEYS[name].items():
@@ -48,11 +49,22 @@ def inherit_readers(readers: Block, findings: Findings) -> None:
             ("header", "columns", "skip_lines", "delimiter") if name == "predict_reader" else ()
         )
         # For a language model, the limit on training rows is none on prompts and replies.
-        if name == "predict_reader" and _takes(train, "chat_template"):
+        if name == "predict_reader" and _takes(train, "rows_per_epoch"):
             layout += ("max_seq_len",)
-        for key in ("data_path", *layout, *UNUSED_READER_KEYS[name]):
+        for key in ("data_path", "split", *layout, *UNUSED_READER_KEYS[name]):
             inherited.peek("config").pop(key, None)
         reader.fill_from(inherited)
+
+
+def _share_split(readers: Block) -> None:
+    """Held-out documents go to the readers that name no data of their own."""
+    train = readers.peek("train_reader").peek("config")
+    if not isinstance(shares := train.get("split"), list) or "data_path" not in train:
+        return
+    for name, share in zip(("dev_reader", "test_reader"), shares[1:], strict=False):
+        if share and "data_path" not in readers.peek(name).peek("config"):
+            for key in ("data_path", "split"):
+                readers.open(name).open("config").put(key, train[key], train.where(key))
 
 
 def with_likeliest_types(config: Block) -> Block:

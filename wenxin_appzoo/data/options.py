@@ -122,24 +122,12 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConversationConfig(ReaderConfig):
+class MixtureConfig(ReaderConfig):
     data_path: str | list[str | Source] = option(  # type: ignore[assignment]
         REQUIRED,
         'A data file or a folder of them; or a list of those, or of `{"path": ..., "weight": ...}` '
         "to mix them by weight.",
         minItems=1,
-    )
-    max_seq_len: int | None = option(
-        None,
-        "Most tokens in a conversation, or in a prompt with its longer answer. Unset: 2048 for "
-        "training, and never more than the model has positions.",
-        minimum=5,
-    )
-    chat_template: str | None = option(
-        None, "A Jinja file, or a template's text. Unset: the model's own, else a plain default."
-    )
-    packing: bool = option(
-        False, "Fill each micro-batch with whole rows, up to `batch_size` x `max_seq_len` tokens."
     )
     rows_per_epoch: int | None = option(
         None, "Rows that an epoch draws. Unset: as many as the data has.", minimum=1
@@ -162,13 +150,66 @@ class ConversationConfig(ReaderConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConversationConfig(MixtureConfig):
+    max_seq_len: int | None = option(
+        None,
+        "Most tokens in a conversation, or in a prompt with its longer answer. Unset: 2048 for "
+        "training, and never more than the model has positions.",
+        minimum=5,
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, or a template's text. Unset: the model's own, else a plain default."
+    )
+    packing: bool = option(
+        False, "Fill each micro-batch with whole rows, up to `batch_size` x `max_seq_len` tokens."
+    )
+    newline_before_input: bool = option(
+        True, "Alpaca: false joins `instruction` and `input` with nothing, as ERNIEKit does."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SftReaderOptions(ReaderOptions):
     config: ConversationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
 
 
 @dataclass(frozen=True, kw_only=True)
+class PreferenceConfig(ConversationConfig):
+    mask_out_eos_token: bool = option(
+        False, "As in ERNIEKit: leave the token that ends a reply out of an answer's score."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class DpoReaderOptions(ReaderOptions):
-    config: ConversationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: PreferenceConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(MixtureConfig):
+    max_seq_len: int | None = option(
+        None,
+        "Tokens in a row. Unset: 2048, and never more than the model has positions.",
+        minimum=5,
+    )
+    text_key: str = option("text", "The key or column that holds a document's text.")
+    document: Literal["line", "file"] = option("line", "What makes a document in a `.txt` file.")
+    split: list[float] | None = option(
+        None,
+        "The shares of each data set's documents for training, dev and test, as in `[99, 1]`. "
+        "A `dev_reader` or `test_reader` without a `data_path` then reads its share.",
+        minItems=2,
+        maxItems=3,
+        items={"type": "number", "minimum": 0},
+    )
+    isolate_documents: bool = option(
+        False, "A token sees only its own document, and positions start again with each."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainReaderOptions(ReaderOptions):
+    config: PretrainConfig = option(REQUIRED, "Where the data is, and how it is batched.")
 
 
 BATCHING_KEYS = ("batch_size", "in_tokens", "epoch", "shuffle", "packing", "rows_per_epoch")
@@ -179,5 +220,6 @@ LOCAL_KEYS = frozenset(
         *("delimiter", "sheet", "skip_lines"),
         *BATCHING_KEYS,
         *("vocab_path", "do_lower_case", "label_map", "chat_template"),
+        *("split", "document"),
     }
 )

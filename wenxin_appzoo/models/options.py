@@ -17,6 +17,9 @@ class Optimization:
         "`linear_from_start`, as in Wenxin, joins a line that has been falling since step 0.",
     )
     min_lr: float = option(0.0, "The rate at which the decay ends.", minimum=0)
+    decay_steps: int | None = option(
+        None, "The update at which the rate reaches `min_lr`. Unset: the last.", minimum=1
+    )
     warmup_steps: int = option(0, "Updates of linear warm-up; 0 uses the proportion.", minimum=0)
     warmup_proportion: float = option(
         0.1, "Warm-up as a share of all updates.", minimum=0, maximum=1
@@ -32,6 +35,23 @@ class Optimization:
         "ratio^(N+2), and the head at the full rate.",
         exclusiveMinimum=0,
         maximum=1,
+    )
+    layer_decay_floor: float = option(
+        1.0,
+        "ERNIEKit's linear layer decay: the embeddings learn at this share of the rate, and block "
+        "i of N is i/(N+2) of the way from there to the full rate.",
+        exclusiveMinimum=0,
+        maximum=1,
+    )
+    graded_dropout: float | None = option(
+        None,
+        "As in ERNIEKit: the attention of block i of N drops out at i/N of this rate, in place of "
+        "the network's own.",
+        minimum=0,
+        exclusiveMaximum=1,
+    )
+    dropout_warmup_steps: int = option(
+        0, "Updates over which `graded_dropout` rises from 0.", minimum=0
     )
     init_loss_scaling: float = option(32768.0, "fp16: the first loss scale.", exclusiveMinimum=0)
     incr_every_n_steps: int = option(1000, "fp16: finite steps before the scale grows.", minimum=1)
@@ -60,7 +80,12 @@ class ModelOptions(TypedOptions):
 
     def inert(self) -> dict[str, str]:
         """The keys that the other values leave without effect, each with the reason."""
-        return {}
+        reasons, graded = {}, self.optimization.graded_dropout
+        if graded and self.dropout is not None:
+            reasons["optimization.graded_dropout"] = "model.dropout overrides every rate"
+        if self.optimization.dropout_warmup_steps and (reasons or not graded):
+            reasons["optimization.dropout_warmup_steps"] = "there is no graded dropout to warm up"
+        return reasons
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +108,12 @@ class ClassificationOptions(ModelOptions):
 class SftOptions(ModelOptions):
     network_kind = "decoder"
     reader_type = "SftReader"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(ModelOptions):
+    network_kind = "decoder"
+    reader_type = "PretrainReader"
 
 
 _LOSSES_THAT_READ = {
@@ -147,7 +178,8 @@ class DpoOptions(ModelOptions):
         reasons = dict.fromkeys(unread, f"loss_type '{self.loss_type}' does not use it")
         if self.loss_type in ("or", "orpo"):
             reasons["beta"] = "it only scales the logged rewards; pref_loss_ratio weighs the loss"
-        return {k: v for k, v in reasons.items() if getattr(self, k) != getattr(DpoOptions, k)}
+        changed = {k: v for k, v in reasons.items() if getattr(self, k) != getattr(DpoOptions, k)}
+        return super().inert() | changed
 
 
 # What describes one run, and so does not travel with a trained model.

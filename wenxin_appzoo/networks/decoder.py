@@ -83,6 +83,7 @@ class Block(nn.Layer):
         width, inner, std = config.hidden_size, config.intermediate_size, config.initializer_range
         family, widths = config.family, config.qkv_widths
         self.config, self.index = config, index
+        self.attention_dropout = config.attention_dropout
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         self.attention_norm = Norm(width, config.rms_norm_eps, rms=True)
         self.qkv = Linear(width, sum(widths), std, config.has(family.qkv_bias))
@@ -95,7 +96,7 @@ class Block(nn.Layer):
         config = self.config
         qkv = self.qkv(self.attention_norm(hidden))
         qkv = rotate(qkv, context.cos, context.sin, self.heads, config.family.interleaved_rope)
-        dropout = config.attention_dropout if self.training else 0.0
+        dropout = self.attention_dropout if self.training else 0.0
         mixed = context.layout.attend(qkv, self.heads, dropout, self.index)
         if self.index == config.num_hidden_layers - 1:
             hidden, mixed = (paddle.gather(x, context.wanted) for x in (hidden, mixed))

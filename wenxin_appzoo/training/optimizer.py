@@ -16,7 +16,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels.adamw import AdamW, squared_norm
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.parallel.spread import Spread
-from wenxin_appzoo.training.layer_decay import layers_from_top
+from wenxin_appzoo.training.layer_decay import share_of_rate
 
 _SLOTS = ("moment1", "moment2", "beta1_pow", "beta2_pow")
 
@@ -26,8 +26,7 @@ class Optimizer:
         self._spread, self._named = spread, held(trainable_state(model))
         self._unreached: set[str] = set(self._named)
         for name, parameter in self._named.items():
-            rate = model.options.optimization.layer_decay_ratio ** layers_from_top(name, model)
-            parameter.optimize_attr["learning_rate"] *= rate
+            parameter.optimize_attr["learning_rate"] *= share_of_rate(name, model)
             parameter.register_hook(partial(_note_gradient, self._unreached, name))
         self._adamw = _ClippedAdamW(self._named, model.options.optimization, spread)
         if self._named:  # Under LoRA, a pipeline stage may have nothing to learn.

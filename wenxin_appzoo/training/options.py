@@ -27,6 +27,9 @@ class TrainerOptions(TypedOptions):
     )
     max_steps: int | None = option(None, "Updates to make, in place of `epoch`.", minimum=1)
     gradient_accumulation_steps: int = option(1, "Micro-batches a rank in an update.", minimum=1)
+    fill_updates: bool = option(
+        False, "Fill an epoch's last update from the next epoch; else it may be smaller."
+    )
     is_recompute: bool = option(False, "Save memory by computing each block twice.")
     parallel: Parallel = option(Parallel, "How ranks share the work.")
     is_do_train: bool = option(True, "False only evaluates, or converts a checkpoint.")
@@ -36,11 +39,18 @@ class TrainerOptions(TypedOptions):
     eval_step: int | None = option(
         None, "Updates between evaluations. Unset: each epoch. Always at the end.", minimum=1
     )
+    max_eval_batches: int | None = option(
+        None, "Score only the rows of this many first batches, over all ranks.", minimum=1
+    )
     save_model_step: int | None = option(
         None, "Updates between checkpoints. The last and each new best are always saved.", minimum=1
     )
+    save_each_epoch: bool = option(False, "Also save a checkpoint after each epoch.")
     save_total_limit: int | None = option(
         None, "Checkpoints to keep. The newest and the best stay even with 1.", minimum=1
+    )
+    keep_best: bool = option(
+        True, "False looks for no best checkpoint, so that the run's model is its newest."
     )
     best_metric: str | None = option(
         None,
@@ -58,6 +68,9 @@ class TrainerOptions(TypedOptions):
     load_parameters: str | None = option(None, "Start from these trained weights, head included.")
     load_checkpoint: str | None = option(
         None, "Continue from this checkpoint, with its optimiser, schedule and place in the data."
+    )
+    resume: bool = option(
+        False, "As `--resume`: continue from the newest checkpoint in `output_path`, if it has one."
     )
     allow_changes: bool = option(False, "Resume even if the data or the settings have changed.")
     event_files: list[Literal["visualdl", "tensorboard"]] = option(

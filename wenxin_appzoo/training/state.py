@@ -45,8 +45,8 @@ class State:
         if changed and not allow_changes:
             raise UserError(
                 f"Cannot resume from {checkpoint}, because these have changed: {changes}. Restore "
-                "them, set trainer.allow_changes=true, or start a new run from its weights with "
-                "trainer.load_parameters."
+                "them, set trainer.allow_changes=true, start a new run from its weights with "
+                "trainer.load_parameters, or start afresh in another output folder."
             )
         if changed:
             log.warning(f"Resuming although these have changed: {changes}.")

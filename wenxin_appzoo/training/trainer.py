@@ -32,11 +32,12 @@ from wenxin_appzoo.training.interruption import Interruption
 from wenxin_appzoo.training.monitor import Monitor
 from wenxin_appzoo.training.optimizer import Optimizer
 from wenxin_appzoo.training.options import TrainerOptions
+from wenxin_appzoo.training.plans import FilledPlan, first_batches
 from wenxin_appzoo.training.precision import LossScale, autocast, usable_precision
 from wenxin_appzoo.training.reference import saved_reference, score_reference
 from wenxin_appzoo.training.run_folder import RunFolder
 from wenxin_appzoo.training.saving import OPTIMIZER_FILE, save_checkpoint
-from wenxin_appzoo.training.schedule import doubts_about, learning_rate
+from wenxin_appzoo.training.schedule import doubts_about, graded_dropout, learning_rate
 from wenxin_appzoo.training.state import State
 from wenxin_appzoo.training.tally import Tally
 
@@ -69,14 +70,15 @@ class Trainer(Registrable):
         self.references: dict[str, np.ndarray] = {}  # By the fingerprint of their data.
         self._interruption = Interruption(self.ranks)
         self._observed: dict[str, dict[str, np.ndarray]] = {}
+        self._limit_evaluation()
         self._fingerprints = {phase: data.fingerprint() for phase, data in job.data.items()}
 
     def prepare(self, checkpoint: Path | None) -> None:
         """Everything that can refuse a run, before any file is touched."""
         job, options = self.job, self.options
         micro_batches = options.gradient_accumulation_steps * self.ranks.copies
-        data = job.data["train"]
-        self.plan = BatchPlan(data, job.batching["train"], micro_batches, options.random_seed)
+        data, plan = job.data["train"], FilledPlan if options.fill_updates else BatchPlan
+        self.plan = plan(data, job.batching["train"], micro_batches, options.random_seed)
         self.total = options.max_steps or self.plan.total_updates()
         self.state = State(course=self._course())
         self.optimizer = Optimizer(self.model, self.spread)
@@ -113,7 +115,7 @@ class Trainer(Registrable):
         monitor = Monitor(folder, options.event_files, state.step, self.total)
         with closing(monitor), self._interruption:
             if state.evaluation_due:
-                self._close_step(monitor, resumed=True)
+                self._close_step(monitor, keep=state.step not in state.provisional, resumed=True)
             for epochs, update in self.plan.updates(state.step, self.total):
                 if self._out_of_patience():
                     log.info(f"Stopping early: step {state.best_step} was the best.")
@@ -123,11 +125,10 @@ class Trainer(Registrable):
                 last = state.step == self.total
                 if last or _every(options.train_log_step, state.step):
                     monitor.record("train", state.step, tally.take() | measured | {"epoch": epochs})
-                due = (
-                    _every(options.eval_step, state.step) if options.eval_step else epochs % 1 == 0
-                )
+                epoch_ended = epochs % 1 == 0
+                due = _every(options.eval_step, state.step) if options.eval_step else epoch_ended
                 state.evaluation_due = last or due
-                self._close_step(monitor)
+                self._close_step(monitor, keep=epoch_ended and options.save_each_epoch)
 
     def update(self, update: Update, tally: Tally) -> dict[str, float]:
         """One optimiser step. Each term is divided by its count over all ranks' micro-batches."""
@@ -144,6 +145,7 @@ class Trainer(Registrable):
             return paddle.add_n([term * (weight / counts[name]) for name, term in terms.items()])
 
         model.train()
+        self._grade_dropout()
         micro_batches = []
         for number, rows in self.spread.share(update):
             batch = batches[0].take(np.arange(1)) if rows is None else batches[number]
@@ -182,6 +184,22 @@ class Trainer(Registrable):
         if data.fingerprint() not in self._observed:  # A finished run was resumed.
             self.score(data, self.job.batching[phase])
         return self._observed[data.fingerprint()]
+
+    def _limit_evaluation(self) -> None:
+        job, limit = self.job, self.options.max_eval_batches
+        for phase, data in job.data.items():
+            rows = first_batches(data, job.batching[phase], limit) if phase != "train" else None
+            if rows is not None:
+                log.info(f"Only the first {len(rows)} of {len(data)} {phase} rows are scored.")
+                job.data[phase] = data.take(rows)
+
+    def _grade_dropout(self) -> None:
+        if self.optimization.graded_dropout is None or self.model.options.dropout is not None:
+            return
+        blocks = self.model.network.blocks
+        rates = graded_dropout(self.optimization, self.state.step, len(blocks))
+        for block, rate in zip(blocks, rates, strict=True):
+            block.attention_dropout = rate
 
     def _rows_used(self, phase: str) -> np.ndarray:
         used = np.full(len(self.job.data[phase]), phase != "train")
@@ -225,18 +243,18 @@ class Trainer(Registrable):
                 "saved. Lower model.optimization.learning_rate, and check the data."
             )
 
-    def _close_step(self, monitor: Monitor, resumed: bool = False) -> None:
+    def _close_step(self, monitor: Monitor, keep: bool, resumed: bool = False) -> None:
         """Evaluate and save as due. After a signal, save without waiting for the evaluation."""
         state = self.state
         if state.evaluation_due:
             with suppress(Interrupted):
                 self.evaluate(monitor)
                 state.evaluation_due = False
-                if "dev" in state.scores:
+                if "dev" in state.scores and self.options.keep_best:
                     state.consider(self.best_metric, state.scores["dev"][self.best_metric])
         signalled = self._interruption.agreed()
         final = (state.step == self.total or self._out_of_patience()) and not state.evaluation_due
-        lasting = final or _every(self.options.save_model_step, state.step)
+        lasting = final or keep or _every(self.options.save_model_step, state.step)
         if lasting or signalled or state.best_step == state.step or resumed:
             state.provisional = [s for s in state.provisional if s != state.step]
             state.provisional += [] if lasting else [state.step]
@@ -266,7 +284,8 @@ class Trainer(Registrable):
             **{name: self._fingerprints.get(phase) for name, phase in data.items()},
             **self._starting_weights(),
             **self.plan.describe(),
-            "best_metric": self.best_metric,
+            "fill_updates": self.options.fill_updates,
+            "best_metric": self.best_metric if self.options.keep_best else None,
             "number of steps": self.total,
             "dropout": self.model.options.dropout,
             **{key: value for key, value in self.model.settings().items() if key != "num_labels"},

@@ -62,6 +62,15 @@ def read_pair(row: Json) -> tuple[Conversation, list[Turn], list[Turn]]:
     return _conversation(row, turns).context(), chosen, rejected
 
 
+def with_input_joined(row: Json) -> Json:
+    """An Alpaca row's `input` put straight after its instruction."""
+    row = _tidy(row)
+    key = _first_key(row, _PROMPT_KEYS)
+    if key and key != "input" and not isinstance(row[key], list):
+        row[key] = text_of(row[key]) + text_of(row.pop("input", None))
+    return row
+
+
 def unknown_keys(row: Json) -> set[str]:
     return _tidy(row).keys() - KNOWN_KEYS
 

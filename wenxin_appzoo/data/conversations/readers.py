@@ -6,23 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.data.batching import rows_drawn
 from wenxin_appzoo.data.conversations.formats import (
     KNOWN_KEYS,
     is_pair,
     read_conversation,
     read_pair,
     unknown_keys,
+    with_input_joined,
 )
-from wenxin_appzoo.data.conversations.layout import Row, dpo_row, sft_row
+from wenxin_appzoo.data.conversations.layout import NO_TARGET, Row, dpo_row, sft_row
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.turns import Json, Turn
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.mixing import check_mixture, check_weights
 from wenxin_appzoo.data.options import ConversationConfig, DpoReaderOptions, SftReaderOptions
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.data.tables import data_files, read_objects
@@ -37,12 +35,7 @@ class ConversationReader(Reader):
     def __init__(self, options: Any, name: str) -> None:
         super().__init__(options, name)
         self.config: ConversationConfig = options.config
-        weights = [source.weight for source in self.config.sources()]
-        if any(weight is not None for weight in weights) and (None in weights or not any(weights)):
-            raise UserError(
-                f"dataset_reader.{name}.config.data_path: give a weight to every data set or to "
-                "none, and make at least one weight more than 0."
-            )
+        check_weights(self.config, name)
 
     def row(self, values: Json, template: ChatTemplate, limit: int) -> tuple[Row, bool]:
         """One row to train on, and whether it was truncated."""
@@ -76,10 +69,12 @@ class ConversationReader(Reader):
         if assets.template is None:
             raise UserError(f"{type(self).__name__} needs a language model, such as Sft or Dpo.")
         self.report.note_unused(unknown_keys(record.values))
+        joins_input = not self.config.newline_before_input
+        values = with_input_joined(record.values) if joins_input else record.values
         if self.predicting:
-            return {"input_ids": self._prompt_ids(record, assets.template, assets.max_positions)}
+            return {"input_ids": self._prompt_ids(values, assets.template, assets.max_positions)}
         limit = min(self.config.row_limit, assets.max_positions)
-        row, truncated = self.row(record.values, assets.template, limit)
+        row, truncated = self.row(values, assets.template, limit)
         self.report.truncated += truncated
         if assets.end_target is not None:
             ends = assets.template.end_ids
@@ -90,14 +85,11 @@ class ConversationReader(Reader):
         return list(rows)
 
     def load(self, assets: Assets) -> Examples:
-        if not self.predicting and (self.config.max_seq_len or 0) > assets.max_positions:
-            log.warning(
-                f"{self.name}: max_seq_len is {self.config.max_seq_len}, but the model has only "
-                f"{assets.max_positions} positions. Rows are cut there."
-            )
+        if not self.predicting:
+            self.check_length(assets)
         examples = super().load(assets)
-        if self.name == "train_reader" and self.config.weights():
-            self._check_mixture(examples)
+        if self.name == "train_reader":
+            check_mixture(examples, self.config)
         return examples
 
     def settings(self) -> dict[str, Any]:
@@ -105,8 +97,8 @@ class ConversationReader(Reader):
         del settings["config"]["max_seq_len"]  # A model trained on short rows takes long prompts.
         return settings
 
-    def _prompt_ids(self, record: Record, template: ChatTemplate, max_positions: int) -> list[int]:
-        prompt = read_conversation(record.values)
+    def _prompt_ids(self, values: Json, template: ChatTemplate, max_positions: int) -> list[int]:
+        prompt = read_conversation(values)
         while prompt.turns[-1].role == "assistant":
             prompt = prompt.until(-1)
         _expect_text(prompt.turns)
@@ -118,16 +110,6 @@ class ConversationReader(Reader):
                 f"{limit}; shorten it" + ", or raise max_seq_len" * (limit < max_positions)
             )
         return ids
-
-    def _check_mixture(self, examples: Examples) -> None:
-        sources = self.config.sources()
-        sizes = np.bincount(examples["source"], minlength=len(sources))
-        for source, size, drawn in zip(sources, sizes, rows_drawn(sizes, self.config), strict=True):
-            if source.weight and not size:
-                raise UserError(f"{source.path}: no usable rows, but its weight is not 0.")
-            log.info(f"{source.path}: {size} rows; an epoch draws {drawn}.")
-            if source.weight and not drawn:
-                log.warning(f"{source.path} is never drawn. Raise its weight or rows_per_epoch.")
 
 
 class SftReader(ConversationReader):
@@ -149,7 +131,10 @@ class DpoReader(ConversationReader):
     def row(self, values: Json, template: ChatTemplate, limit: int) -> tuple[Row, bool]:
         prompt, chosen, rejected = read_pair(values)
         _expect_text([*prompt.turns, *chosen, *rejected])
-        return dpo_row(template, prompt, (chosen, rejected), limit)
+        row, truncated = dpo_row(template, prompt, (chosen, rejected), limit)
+        if self.options.config.mask_out_eos_token:
+            row["targets"] = [NO_TARGET if t in template.end_ids else t for t in row["targets"]]
+        return row, truncated
 
 
 def _last_question(values: Json) -> list[str]:

@@ -1,0 +1,37 @@
+"""The trainer's variations on the batch plan."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from wenxin_appzoo.data.batching import BatchPlan, Update
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.options import ReaderConfig
+
+
+class FilledPlan(BatchPlan):
+    """The same micro-batches in the same order, but an update runs on into the next epoch."""
+
+    def total_updates(self) -> int:
+        return -(-self._one_by_one().total_updates() // self.micro_batches)
+
+    def updates(self, start: int, stop: int) -> Iterator[tuple[float, Update]]:
+        """An update in which an epoch ends counts as that end."""
+        size = self.micro_batches
+        stream = self._one_by_one().updates(start * size, stop * size)
+        while group := list(islice(stream, size)):
+            ends = [epochs for epochs, _ in group if epochs % 1 == 0]
+            yield max(ends, default=group[-1][0]), [batch for _, (batch,) in group]
+
+    def _one_by_one(self) -> BatchPlan:
+        return BatchPlan(self.examples, self.config, 1, self.seed)
+
+
+def first_batches(data: Examples, config: ReaderConfig, limit: int | None) -> np.ndarray | None:
+    """The rows that fill `limit` batches, from the top. None if that leaves none out."""
+    if limit is None:
+        return None
+    groups = BatchPlan(data, replace(config, shuffle=False), limit, seed=0).epoch(0)
+    return np.arange(sum(map(len, groups[0]))) if len(groups) > 1 else None
