@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.dialects.translation import assert_translation_runs_alike
 from tests.support import curve, read, write
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import load_config
@@ -55,6 +56,12 @@ def load(path, *overrides):
 
 def stated(config, section, expected):
     return {key: config.get(f"{section}.{key}") for key in expected}
+
+
+def test_its_translation_gives_the_same_run(theirs, capsys):
+    config = theirs(FIELDS | {"peft_config": {"r": 2}})
+    translated = assert_translation_runs_alike(capsys, config, "collie.train_epochs=1")
+    assert "collie" not in translated
 
 
 def test_every_field_is_used_or_listed_once(theirs, said):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.dialects.translation import assert_translation_runs_alike
 from tests.support import checkpoint, curve, read, reviews, write
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import load_config
@@ -62,6 +63,11 @@ def theirs(here, encoder):
         },
     }
     return write("theirs.json", config)
+
+
+def test_its_translation_gives_the_same_run(theirs, capsys):
+    translated = assert_translation_runs_alike(capsys, theirs, "trainer.max_steps=2")
+    assert translated["trainer"]["random_seed"] == 7
 
 
 def test_keys_are_translated_with_wenxins_defaults(theirs, encoder):

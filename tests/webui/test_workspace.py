@@ -79,7 +79,8 @@ def test_every_word_of_the_pages_has_its_chinese():
 def test_no_config_imports_code(workspace):
     write(workspace.root / "data/mine.py", "open('ran', 'w')")
     write(workspace.root / "data/base.json", {"imports": ["data/mine.py"]})
-    for rest in ({"imports": ["data/mine.py"]}, {"extends": "data/base.json"}):
+    flat = {"model_name_or_path": "m", "eval_dataset_path": "data/a,../b"}
+    for rest in ({"imports": ["data/mine.py"]}, {"extends": "data/base.json"}, flat):
         for act in (Run(workspace, "one").start, lambda config: check(workspace, config)):
             with pytest.raises(UserError, match="cannot be used here"):
                 act(config_of(rest=rest))

@@ -29,7 +29,7 @@ def train(
     checked = load_config(config, overrides, "train")
     from wenxin_appzoo.api.training import run_trainer
 
-    return run_trainer(checked, resume=resume)
+    return run_trainer(checked, resume=resume or checked.resumes_by_itself())
 
 
 def evaluate(config: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:

@@ -22,10 +22,15 @@ _COMMANDS = {
     "serve": "answer requests for a model, as OpenAI's API does",
     "webui": "train, compare and try models in a browser",
     "export": "write a trained model for deployment or for other tools",
+    "split": "write an ERNIEKit config's model again, in files of max_shard_size",
+    "preprocess": "tokenise a corpus into Megatron's .bin and .idx files",
+    "convert": "convert weights among Hugging Face, Megatron Core and Paddle",
+    "translate": "print our JSON for a config in any dialect",
     "download": "fetch a pretrained model into a folder",
     "schema": "print the config's JSON Schema",
 }
 _ALIASES = {"server": "serve"}  # ERNIEKit's spelling.
+_FLAGS = {"version": "--version", "help": "--help"}  # Also verbs of ERNIEKit's.
 # Faults of the machine that the user can mend.
 _USERS_OS_ERRORS = {errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errno.EEXIST}
 
@@ -33,7 +38,7 @@ _USERS_OS_ERRORS = {errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errn
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0 is success, 2 a fault in the user's config or data, and 1 anything else."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    name = _overview().parse_args(argv[:1]).command
+    name = _overview().parse_args([_FLAGS.get(word, word) for word in argv[:1]]).command
     name = _ALIASES.get(name, name)
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(f"wenxin {name}", description=command.__doc__)

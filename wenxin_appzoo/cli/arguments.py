@@ -4,10 +4,12 @@ import argparse
 import importlib.util
 import json
 from pathlib import Path
+from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import is_first_rank
 
+LOOPBACK = "127.0.0.1"
 # Wenxin's scripts parse these and then ignore them.
 _WENXIN_FLAGS = {
     "epoch": "dataset_reader.train_reader.config.epoch",
@@ -21,7 +23,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="CONFIG [a.b.c=value]",
-        help="the JSON file, then any keys to override",
+        help="the JSON or YAML file, then any keys to override",
     )
     parser.add_argument("--param_path", metavar="CONFIG", help="the JSON file, as in Wenxin")
     for flag in _WENXIN_FLAGS:
@@ -41,7 +43,10 @@ def config_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]]
 
 def add_model_arguments(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument(
-        "model", nargs=nargs, metavar="MODEL", help="a run folder, checkpoint, export or hub name"
+        "model",
+        nargs=nargs,
+        metavar="MODEL",
+        help="a run folder, checkpoint, export or hub name; or a config of ERNIEKit's",
     )
     add_imports_argument(parser)
 
@@ -57,10 +62,15 @@ def add_imports_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_address_arguments(parser: argparse.ArgumentParser, port: int) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--host", default=LOOPBACK, help=f"default: {LOOPBACK}")
     parser.add_argument(
-        "--port", type=int, default=port, help="default: %(default)s; 0 takes any free one"
+        "--port", type=int, default=port, help=f"default: {port}; 0 takes any free one"
     )
+
+
+def stated(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that were given. They win over a config."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -12,6 +12,7 @@ from wenxin_appzoo.common.config.sources import read_config
 from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import import_user_module
+from wenxin_appzoo.config.deployment import is_config, load_chat
 from wenxin_appzoo.inference.generation.options import Generation
 
 
@@ -46,20 +47,25 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open(arguments: argparse.Namespace) -> Any:
     name, words = arguments.model, arguments.settings
+    if is_config(name):  # As in ERNIEKit, it names a server.
+        chat = load_chat(name, words)
+        return _client(arguments, arguments.url or chat.url, None, chat.generation)
     if arguments.url:
-        from wenxin_appzoo.serving.client import Client
-
         if name and "=" in name:
             name, words = None, [name, *words]
-        settings = read_config({}, words)
-        checked(Generation, settings, "generation")
-        key = arguments.api_key or os.environ.get("WENXIN_API_KEY")
-        return Client(arguments.url, key, name, settings)
+        return _client(arguments, arguments.url, name, read_config({}, words))
     if not name:
         raise UserError("Name a MODEL, or a running server with --url.")
     for module in arguments.imports:
         import_user_module(module)
     return api.load(name, generation=read_config({}, words))
+
+
+def _client(arguments: argparse.Namespace, url: str, name: str | None, settings: Any) -> Any:
+    from wenxin_appzoo.serving.client import Client
+
+    checked(Generation, settings, "generation")
+    return Client(url, arguments.api_key or os.environ.get("WENXIN_API_KEY"), name, settings)
 
 
 def _ask() -> str | None:

@@ -3,14 +3,19 @@
 import argparse
 
 from wenxin_appzoo import api
-from wenxin_appzoo.cli.arguments import add_model_arguments
+from wenxin_appzoo.cli.arguments import add_model_arguments, stated
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import import_user_module
+from wenxin_appzoo.config.deployment import export_arguments, is_config
 from wenxin_appzoo.inference.options import EXPORT_FORMATS, SHARD_GB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--to", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for a config")
+    parser.add_argument(
+        "--to", metavar="DIR", help="a new or empty folder; default for a config: output_dir/export"
+    )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
         "--format",
@@ -20,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats.add_argument(
         "--adapter-only", dest="format", action="store_const", const="peft", help="--format peft"
     )
-    parser.add_argument(
-        "--max-shard-size", type=float, default=SHARD_GB, metavar="GB", help="default: %(default)s"
-    )
+    parser.add_argument("--max-shard-size", type=float, metavar="GB", help=f"default: {SHARD_GB}")
     parser.add_argument(
         "--data", metavar="PATH", help="rows to check on (default: the run's training data)"
     )
@@ -31,5 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     for name in arguments.imports:
         import_user_module(name)
-    settings = {"data": arguments.data, "max_shard_size": arguments.max_shard_size}
-    print(api.export(arguments.model, arguments.to, arguments.format, **settings))
+    flags = stated(arguments, "to", "format", "data", "max_shard_size")
+    if is_config(arguments.model):
+        print(
+            api.export(**export_arguments(arguments.model, arguments.overrides, "export") | flags)
+        )
+    elif arguments.overrides or not arguments.to:
+        raise UserError("Name one MODEL and a folder, as in: wenxin export output --to exported")
+    else:
+        print(api.export(arguments.model, **flags))

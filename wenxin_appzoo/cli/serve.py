@@ -3,11 +3,21 @@
 import argparse
 import os
 
-from wenxin_appzoo.cli.arguments import add_address_arguments, add_model_arguments, require_extra
-from wenxin_appzoo.common.config.sources import read_config
+from wenxin_appzoo.cli.arguments import (
+    LOOPBACK,
+    add_address_arguments,
+    add_model_arguments,
+    require_extra,
+    stated,
+)
+from wenxin_appzoo.common.config.block import Block, Origin
+from wenxin_appzoo.common.config.sources import COMMAND_LINE, read_config
 from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.registry import import_user_module
+from wenxin_appzoo.config.deployment import is_config, load_server
 from wenxin_appzoo.serving.options import Limits
+
+_PORT = 8188
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         help="keys of inference, as in thread_num=4, or of its generation, as in temperature=0.7",
     )
-    add_address_arguments(parser, port=8188)
+    add_address_arguments(parser, port=_PORT)
+    parser.set_defaults(host=None, port=None)  # A config may state them.
     parser.add_argument("--api-key", metavar="KEY", help="default: $WENXIN_API_KEY, else none")
     parser.add_argument("--served-model-name", metavar="NAME", help="default: MODEL")
     for name, field in Limits.__dataclass_fields__.items():
         default = f" Default: {field.default}." if field.default else ""
         flag, about = f"--{name.replace('_', '-')}", field.metadata["description"] + default
-        parser.add_argument(flag, type=int, default=field.default, metavar="N", help=about)
+        parser.add_argument(flag, type=int, metavar="N", help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,12 +44,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     for name in arguments.imports:
         import_user_module(name)
-    limits = {name: getattr(arguments, name) for name in Limits.__dataclass_fields__}
+    if is_config(arguments.model):
+        model, server = load_server(arguments.model, arguments.settings)
+        settings, limits, host, port = server.settings, server.limits, server.host, server.port
+    else:
+        model, settings = arguments.model, read_config({}, arguments.settings)
+        limits, host, port = Block(Origin(COMMAND_LINE)), LOOPBACK, _PORT
+    for name, value in stated(arguments, *Limits.__dataclass_fields__).items():
+        limits.put(name, value, Origin(COMMAND_LINE).below(name))
     serve(
-        arguments.model,
-        read_config({}, arguments.settings),
-        address=(arguments.host, arguments.port),
-        name=arguments.served_model_name or arguments.model,
+        model,
+        settings,
+        address=(arguments.host or host, port if arguments.port is None else arguments.port),
+        name=arguments.served_model_name or model,
         api_key=arguments.api_key or os.environ.get("WENXIN_API_KEY"),
-        limits=checked(Limits, limits, "command line"),
+        limits=checked(Limits, limits),
     )

@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from wenxin_appzoo.checkpoints.manifest import read_manifest
+from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, saved_steps
 from wenxin_appzoo.common.config.block import Block, ConfigError, Findings, Origin, adopt
 from wenxin_appzoo.common.config.options import build
-from wenxin_appzoo.common.config.sources import COMMAND_LINE, ConfigSource
+from wenxin_appzoo.common.config.sources import COMMAND_LINE, ConfigSource, read_config
 from wenxin_appzoo.common.config.validation import checked, validate
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config import checks, defaults
-from wenxin_appzoo.config.sections import schema
+from wenxin_appzoo.config.deployment import choose_model_to_score, erniekit_checkpoints
+from wenxin_appzoo.config.sections import UNUSED_READER_KEYS, schema
 from wenxin_appzoo.data.options import ReaderOptions
-from wenxin_appzoo.dialects import collie, wenxin
+from wenxin_appzoo.dialects import collie, erniekit, wenxin
 from wenxin_appzoo.inference.options import InferenceOptions
 from wenxin_appzoo.models.options import ModelOptions
 from wenxin_appzoo.training.options import TrainerOptions
 
-Command = Literal["train", "eval", "infer", "check", "plan"]
+Command = Literal["train", "eval", "infer", "check", "plan", "translate"]
 Saved = dict[str, Any] | None
 
 
@@ -48,6 +51,22 @@ class Config:
     def only_predicts(self) -> bool:
         return checks.only_predicts(self._block)
 
+    def resumes_by_itself(self) -> bool:
+        """Whether `trainer.resume` finds a run. Its adapters must not slip into a full one."""
+        if not self.trainer.resume:
+            return False
+        run = Path(self.trainer.output_path)
+        if not (checkpoints := saved_steps(run, CHECKPOINTS)):
+            if theirs := erniekit_checkpoints(run):
+                log.warning(f"{theirs[0]} is ERNIEKit's own, and cannot be resumed. Starting anew.")
+            return False
+        saved = read_manifest(checkpoints[max(checkpoints)])
+        continues = self.trainer.load_parameters or self.trainer.load_checkpoint
+        if saved and saved.base and self.get("model.lora") is None and not continues:
+            message = "holds a LoRA run, which this config cannot resume. Choose another folder."
+            raise self.error("trainer.output_path", message)
+        return True
+
     def own_files(self) -> list[Path]:
         """The config itself and the data that it names."""
         readers = self._block.peek("dataset_reader")
@@ -56,35 +75,19 @@ class Config:
 
     def get(self, key: str) -> Any:
         """The stated value, if any, at a dotted path of ours."""
-        block, last = self._find(key)
+        block, last = _find(self._block, key)
         return block.get(last)
 
     def error(self, key: str, message: str) -> ConfigError:
         """For a fault that shows only once files are open."""
-        block, last = self._find(key)
+        block, last = _find(self._block, key)
         return ConfigError([(block.where(last), message)])
-
-    def _find(self, key: str) -> tuple[Block, str]:
-        *parents, last = key.split(".")
-        block = self._block
-        for parent in parents:
-            block = block.peek(parent)
-        return block, last
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str], command: Command) -> Config:
-    block, findings = collie.read_with_files(source, overrides), Findings()
-    block.pop("$schema", None)
-    _import_modules(block, findings)
-    wenxin.translate(block, findings)
-    if command == "eval":
-        _only_evaluate(block, findings)
-    defaults.match_types(block)
-    collie.translate(block, launched_processes() if command == "train" else None, findings)
-    defaults.expand_home(block)
-    defaults.inherit_readers(block.peek("dataset_reader"), findings)
-    typed = defaults.with_likeliest_types(block)
-    validate(typed, schema(), findings)
+    findings = Findings()
+    block = _in_our_spelling(source, overrides, command, findings)
+    typed = _complete(block, findings)
     if command == "infer" or (command == "check" and checks.only_predicts(block)):
         checks.check_for_inference(block, findings)
     elif command == "plan":
@@ -93,12 +96,63 @@ def load_config(source: ConfigSource, overrides: Sequence[str], command: Command
         checks.check_for_training(block, findings)
     if command == "train":
         checks.check_launch(block, findings)
+    _conclude(block, typed, findings)
+    return Config(block)
+
+
+def translate_config(source: ConfigSource, overrides: Sequence[str]) -> Block:
+    """Valid JSON of ours, without our own defaults. Nothing that it names need exist."""
+    findings = Findings()
+    block = _in_our_spelling(source, overrides, "translate", findings)
+    _conclude(block, _complete(adopt(block, block.origin), findings), findings)
+    for name, unused in UNUSED_READER_KEYS.items():
+        for key in unused:
+            block.peek("dataset_reader").peek(name).peek("config").pop(key, None)
+    return block
+
+
+def _in_our_spelling(
+    source: ConfigSource, overrides: Sequence[str], command: Command, findings: Findings
+) -> Block:
+    block = read_config(source)
+    is_erniekits = erniekit.recognises(block)
+    (erniekit if is_erniekits else collie).apply_overrides(block, overrides)
+    block.pop("$schema", None)
+    _import_modules(block, findings)
+    wenxin.translate(block, findings)
+    if is_erniekits:
+        erniekit.translate(block, findings, only_evaluates=command == "eval")
+    if is_erniekits and command != "translate":
+        choose_model_to_score(block)
+    if command == "eval":
+        _only_evaluate(block, findings)
+    defaults.match_types(block)
+    collie.translate(block, launched_processes() if command == "train" else None, findings)
+    return block
+
+
+def _complete(block: Block, findings: Findings) -> Block:
+    """Fills in what is implied, and returns the copy with every type that it has validated."""
+    defaults.expand_home(block)
+    defaults.inherit_readers(block.peek("dataset_reader"), findings)
+    typed = defaults.with_likeliest_types(block)
+    validate(typed, schema(), findings)
+    return typed
+
+
+def _conclude(block: Block, typed: Block, findings: Findings) -> None:
     findings.raise_errors()
     for key, reason in build(ModelOptions, typed.peek("model")).inert().items():
-        findings.ignore(block.peek("model"), key, reason)
+        findings.ignore(*_find(block.peek("model"), key), reason)
     if ignored := findings.describe_ignored():
         log.info(ignored)
-    return Config(block)
+
+
+def _find(block: Block, dotted: str) -> tuple[Block, str]:
+    *parents, last = dotted.split(".")
+    for parent in parents:
+        block = block.peek(parent)
+    return block, last
 
 
 def _build_over(options: Any, saved: Saved, block: Block) -> Any:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wenxin_appzoo.common.config.block import Block, ConfigError, Findings
-from wenxin_appzoo.common.config.sources import ConfigSource, read_config, read_document
+from wenxin_appzoo.common.config.sources import apply_override, read_document, read_value
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.dialects.collie_deepspeed import check_global_batch, translate_deepspeed
-from wenxin_appzoo.dialects.collie_keys import Keys
 from wenxin_appzoo.dialects.collie_peft import translate_peft
+from wenxin_appzoo.dialects.keys import Keys
 
 _NO_EFFECT = {
     "use_flash": "the attention kernel is chosen by device and precision",
@@ -22,22 +22,17 @@ _NO_EFFECT = {
 }
 
 
-def read_with_files(source: ConfigSource, overrides: Sequence[str]) -> Block:
-    """`read_config`, with the files that `collie` names put in place, where overrides reach."""
-    theirs = [text for text in overrides if text.startswith(("collie.", "collie="))]
-    config = read_config(source, [text for text in overrides if text not in theirs])
-    for override in theirs:
+def apply_overrides(config: Block, overrides: Sequence[str]) -> None:
+    """The files that `collie` names are put in place too, so that overrides reach into them."""
+    for override in overrides:
         # A file is read only once it is needed, since an override may name another.
         if override.startswith("collie."):
             _inline_file(config, "collie")
         if override.startswith("collie.ds_config."):
             _inline_file(config.peek("collie"), "ds_config")
-        changed = read_config({"collie": config.get("collie")}, [override])
-        kept = override.startswith("collie.") and "collie" in config
-        config.put("collie", changed["collie"], (config if kept else changed).where("collie"))
+        apply_override(config, override, read_value)
     _inline_file(config, "collie")
     _inline_file(config.peek("collie"), "ds_config")
-    return config
 
 
 def translate(config: Block, launched: int | None, findings: Findings) -> None:
@@ -69,7 +64,7 @@ def _inline_file(block: Block, key: str) -> None:
     except UserError as error:
         raise ConfigError([(block.where(key), str(error))]) from error
     if not isinstance(document, Block):
-        raise ConfigError([(block.where(key), f"{name} must hold a JSON object, in braces.")])
+        raise ConfigError([(block.where(key), f"{name} must hold keys and their values.")])
     block[key] = document
 
 

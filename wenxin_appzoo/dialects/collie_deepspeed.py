@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 from wenxin_appzoo.common.config.block import Block
-from wenxin_appzoo.dialects.collie_keys import Keys
+from wenxin_appzoo.dialects.keys import Keys
 
 _TUNING = "it tunes DeepSpeed's own engine"
 _ENGINE_KEYS = (

@@ -2,7 +2,7 @@
 
 from wenxin_appzoo.common.config.block import Block
 from wenxin_appzoo.common.registry import MODELS
-from wenxin_appzoo.dialects.collie_keys import Keys
+from wenxin_appzoo.dialects.keys import Keys
 
 _DEFAULT_TARGETS = {"decoder": ["q_proj", "v_proj"], "encoder": ["query", "value"]}
 _ONE_SHAPE = "all adapters share one rank and alpha."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.dialects import erniekit
 from wenxin_appzoo.webui.workspace import Workspace
 
 _REFUSED = {
@@ -16,6 +17,10 @@ _NEVER_PATHS = (".config.delimiter", ".config.sheet", ".config.columns")
 
 def confine(config: dict[str, Any], workspace: Workspace) -> None:
     """A text is taken for a path unless known not to be one, so no key can be missed."""
+    if erniekit.recognises(config):  # It joins several paths in one text.
+        raise UserError(
+            "ERNIEKit's keys cannot be used here. Upload what `wenxin translate` prints for them."
+        )
     for key, reason in _REFUSED.items():
         if config.get(key):
             raise UserError(

@@ -1,13 +1,14 @@
 """One Block from a config file, the files that it extends, and overrides."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.config.block import Block, Origin, adopt
 from wenxin_appzoo.common.config.syntax import parse
+from wenxin_appzoo.common.config.yaml_syntax import YAML_SUFFIXES, parse_yaml
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.text import read_lines
 
@@ -24,23 +25,29 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Block:
     else:
         config = _read_extended(Path(source), [])
     for override in overrides:
-        _apply_override(config, override)
+        apply_override(config, override, read_value)
     return config
 
 
 def read_document(path: Path) -> Any:
-    """The value in a JSON file that a person wrote."""
+    """The value in a JSON or YAML file that a person wrote."""
     if not path.is_file():
         raise UserError(f"{path}: no such file. Relative paths start at {Path.cwd()}.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path}: larger than {MAX_BYTES >> 20} MB. Is this a data file?")
-    return parse("\n".join(read_lines(path)), Origin(str(path), line=1))
+    syntax = parse_yaml if is_yaml(path) else parse
+    return syntax("\n".join(read_lines(path)), Origin(str(path), line=1))
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in YAML_SUFFIXES
 
 
 def _read_extended(path: Path, chain: list[Path]) -> Block:
     config = read_document(path)
     if not isinstance(config, Block):
-        raise UserError(f"{path}: a config is a JSON object, in braces.")
+        shape = "lines of `key: value`" if is_yaml(path) else "a JSON object, in braces"
+        raise UserError(f"{path}: a config is {shape}.")
     return _extend(config, [*chain, path])
 
 
@@ -61,7 +68,7 @@ def _extend(config: Block, chain: list[Path]) -> Block:
     return config
 
 
-def _apply_override(config: Block, override: str) -> None:
+def apply_override(config: Block, override: str, read: Callable[[str, Origin], Any]) -> None:
     name, equals, text = override.partition("=")
     steps = re.findall(r"[^.\[\]]+", name)
     if not equals or not steps:
@@ -78,7 +85,7 @@ def _apply_override(config: Block, override: str) -> None:
             raise UserError(f"{origin}: is a single value, with no key '{step}' inside.")
         origin = origin.below(key)
         if depth == len(steps):
-            _store(holder, key, read_value(text, origin), origin)
+            _store(holder, key, read(text, origin), origin)
         elif isinstance(holder, Block) and holder.get(key) is None:
             _store(holder, key, Block(origin), origin)
         holder = holder[key]

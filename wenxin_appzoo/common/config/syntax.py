@@ -35,6 +35,13 @@ def parse(text: str, origin: Origin) -> Any:
     return _Parser(text, origin).document()
 
 
+def put_written(block: Block, key: str, value: Any, origin: Origin) -> None:
+    """Of a repeated key the last stands, as in other parsers."""
+    if key in block:
+        log.warning(f"{origin}: this replaces the same key on line {block.where(key).line}.")
+    block.put(key, value, origin)
+
+
 class _Parser:
     def __init__(self, text: str, origin: Origin) -> None:
         self.text, self.root = text, origin
@@ -79,14 +86,10 @@ class _Parser:
             line = self.origin(path)
             key = self.value(path)
             origin = line.below(key)
-            if key in block:
-                log.warning(
-                    f"{origin}: this replaces the same key on line {block.where(key).line}."
-                )
             if self.token != ":":
                 self.fail("':'")
             self.advance()
-            block.put(key, self.value(origin.path), origin)
+            put_written(block, key, self.value(origin.path), origin)
             self.separator("}")
         self.advance()
         return block

@@ -1,7 +1,7 @@
 """Accounting for another tool's keys: each is used, listed as having no effect, or refused."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wenxin_appzoo.common.config.block import Block, Findings, Origin
@@ -27,6 +27,19 @@ class Keys:
         validate(self.block, {"properties": {key: schema}}, self._findings)
         value = self.block.pop(key)
         return value if len(self._findings.errors) == errors else default
+
+    def choose(self, key: str, meanings: Mapping[str, Any], default: str) -> Any:
+        """What the stated name means, in any case. A name of no meaning is refused."""
+        by_lower_case = {name.lower(): meaning for name, meaning in meanings.items()}
+        if (name := str(self.take(key, Any, default))).lower() in by_lower_case:
+            return by_lower_case[name.lower()]
+        choices = ", ".join(meanings)
+        self.refuse(key, f"'{name:.60}' is not one of: {choices}.{did_you_mean(name, meanings)}")
+        return meanings[default]
+
+    def require(self, key: str) -> None:
+        if key not in self.block:
+            self._findings.error(self.block.origin, f"the key '{key}' is missing.")
 
     def section(self, key: str) -> "Keys":
         block = self.block.peek(key)
@@ -72,6 +85,7 @@ class Keys:
 
     def refuse_the_rest(self) -> None:
         for key in self.block:
-            self.refuse(key, "unknown or unsupported key." + did_you_mean(key, self._known))
+            hint = did_you_mean(key, self._known) or " Remove it."
+            self.refuse(key, f"unknown or unsupported key.{hint}")
         for inner in self._inner:
             inner.refuse_the_rest()

@@ -1,0 +1,39 @@
+amp_custom_black_list:
+  - reduce_sum
+  - softmax_with_cross_entropy
+  - c_softmax_with_cross_entropy
+  - elementwise_div
+  - sin
+  - cos
+amp_custom_white_list: [lookup_table, lookup_table_v2, flash_attn, matmul, matmul_v2, fused_gemm_epilogue]
+amp_master_grad: True
+batch_size: 1
+compute_type: bf16
+dataloader_num_workers: 1
+disable_ckpt_quant: True
+disable_tqdm: True
+distributed_dataloader: False
+do_eval: True
+do_train: False
+eval_dataset_path: "./examples/data/sft-eval.jsonl"
+eval_dataset_prob: "1.0"
+eval_dataset_type: "erniekit"
+fine_tuning: LoRA
+fp16_opt_level: O2
+fuse_rope: True
+logging_dir: ./vdl_log
+lora_rank: 32
+max_seq_len: 8192
+model_name_or_path: baidu/ERNIE-4.5-0.3B-Paddle
+num_samples_each_epoch: 6000000
+output_dir: ./output
+pipeline_parallel_config: disable_partial_send_recv enable_clear_every_step_cache
+pipeline_parallel_degree: 1
+recompute: True
+seed: 23
+sequence_parallel: True
+sharding: stage1
+sharding_parallel_degree: 1
+tensor_parallel_degree: 1
+unified_checkpoint: True
+unified_checkpoint_config: async_save

@@ -1,0 +1,147 @@
+"""Every key that ERNIEKit knows, and what becomes of one that no rule has used."""
+
+from wenxin_appzoo.common.config.block import Block, Findings
+from wenxin_appzoo.dialects.keys import Keys
+
+OUR_SECTIONS = ("imports", "dataset_reader", "model", "trainer", "inference")
+QUANTISED_TYPES = ("fp8", "wint8", "wint4/8", "nf4")
+
+LORA_KEYS = "lora_rank lora_alpha rslora rslora_plus lora_plus_scale"
+DPO_KEYS = """beta loss_type label_smoothing simpo_gamma dpop_lambda pref_loss_ratio sft_loss_ratio
+    normalize_logps reference_free"""
+
+# Each has a rule under some verb.
+_RULED = f"""{LORA_KEYS} {DPO_KEYS} ref_model_update_steps mask_out_eos_token
+    stage model_name_or_path continue_training fine_tuning lora_path
+    train_dataset_path train_dataset_prob train_dataset_type eval_dataset_path eval_dataset_prob
+    eval_dataset_type dataset_type input_dir split mix_strategy num_samples_each_epoch max_seq_len
+    batch_size packing random_shuffle
+    learning_rate lr_scheduler_type min_lr lr_end power num_cycles decay_steps warmup_steps
+    warmup_ratio weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm optim scale_loss
+    layerwise_lr_decay_bound attention_probs_dropout_prob hidden_dropout_prob dropout_warmup_steps
+    do_train do_eval seed device compute_type recompute num_train_epochs max_steps
+    gradient_accumulation_steps output_dir overwrite_output_dir resume_from_checkpoint
+    evaluation_strategy eval_steps eval_iters max_evaluate_steps save_strategy save_steps
+    save_total_limit logging_strategy logging_steps load_best_model_at_end metric_for_best_model
+    tensor_parallel_degree pipeline_parallel_degree pp_seg_method sharding sharding_parallel_degree
+    offload_optim tensorwise_offload_optimizer
+    max_shard_size host port max_model_len max_num_seqs quantization enable_mm
+    max_new_tokens min_tokens temperature top_p frequency_penalty presence_penalty
+    repetition_penalty enable_thinking"""
+
+# For training, the one value that each of these may have.
+FIXED = {
+    "hidden_dropout_prob": (0, "a decoder drops out only in attention. Set it to 0."),
+    "num_nextn_predict_layers": (0, "multi-token prediction is not trained. Set it to 0."),
+    "use_template": (True, "rows always take the chat template. For plain text, use stage PT."),
+    "train_emb_only": (0, "use fine_tuning Full or LoRA."),
+    "freeze_config": ("", "use fine_tuning LoRA to leave the network frozen."),
+    "skip_data_intervals": (None, "take those rows out of the data."),
+    "ignore_data_skip": (False, "a resumed run keeps its place in the data. Remove the key."),
+    "ignore_load_lr_and_optim": (False, "to take only weights, name them in model_name_or_path."),
+    "no_cuda": (False, "write device: cpu."),
+    "sft_benchmark": (False, "summary.json gives the tokens and seconds of any run."),
+    "dpo_benchmark": (False, "summary.json gives the tokens and seconds of any run."),
+}
+
+_NO_EFFECT = {
+    "no network here has experts": """moe_group moe_gate moe_group_experts moe_aux_loss_lambda
+        moe_orthogonal_loss_lambda moe_z_loss_lambda moe_use_hard_gate moe_use_aux_free
+        moe_use_aux_free_update_coef moe_with_send_router_loss moe_gate_lr_ratio moe_dropout_prob
+        moe_multimodal_dispatch_use_allgather use_moe use_recompute_moe train_moe_only
+        use_ortho_loss_callback use_expert_parallel expert_parallel_degree
+        expert_tensor_parallel_degree expert_max_capacity expert_min_capacity""",
+    "only quantised training reads it": """weight_quantize_algo use_fp8 fp8_format_type
+        fp8_force_clear_state enable_fp8_quantize_analysis apply_hadamard hadamard_block_size
+        quant_input_grad quant_weight_grad apply_online_actscale_step actscale_moving_rate
+        use_lowprecision_moment optim_shard_num""",
+    "only the vision-language stages read it": """multimodal vision_model_name_or_path
+        vision_config rope_3d dataset_name text_dataset_path text_dataset_prob data_filelist
+        data_weights from_scratch same_data adaptive_norm_clip lr_scheduler decay_function
+        vit_lr_ratio visual_ld modality_interleave modality_ratio balanced_image_preprocess
+        vit_second_fwd_batch_size factor example_from_same_task_prob pseudo_sampling_prob
+        trigger_data_prob drop_history_with_k add_sys_token min_shot max_shot token_balance_loss
+        sampling_wo_replacement_data_resuming use_train_part_sharding text_use_train_part_sharding
+        packing_size tokenizer tokenizer_name video_fps video_min_frames video_max_frames
+        video_target_frames video_frames_sample corpus_name im_prefix_length use_pic_id prompt_dir
+        serialize_output one_sample_in_one_seq variable_resolution spatial_conv_size max_pixels
+        min_pixels video_max_pixels video_min_pixels adaptive_max_imgtoken_option
+        adaptive_max_imgtoken_rate drop_untrainble_sample chat_template image_token_len image_dtype
+        render_timestamp sft_shift_by_one load_args_from_api limit_mm_per_prompt""",
+    "kernels are chosen by device and precision": """use_flash_attention use_mem_eff_attn
+        use_flash_attn_with_mask use_sparse_flash_attn use_attn_mask_start_row_indices
+        use_attn_mask_startend_row_indices fuse_linear fuse_rope fuse_softmax_mask fuse_rms_norm
+        fuse_swiglu fuse_gate_detach_matmul to_static flatten_param_grads""",
+    "logits are always computed only where the loss reads them": """use_sparse_head_and_loss_fn
+        use_fused_head_and_loss_fn use_recompute_loss_fn loss_subbatch_seqlen
+        tensor_parallel_output""",
+    "weights and gradients always stay in fp32": """fp16_opt_level amp_master_grad
+        amp_custom_white_list amp_custom_black_list bf16_full_eval fp16_full_eval""",
+    "recomputing always covers whole blocks": """recompute_granularity recompute_use_reentrant
+        no_recompute_layers refined_recompute offload_recompute_inputs use_recompute_mtp""",
+    "rows are not split over ranks; for long ones, set recompute": """sequence_parallel
+        sequence_parallel_config use_sp_callback fuse_sequence_parallel_allreduce
+        sep_parallel_degree context_parallel_degree split_inputs_sequence_dim""",
+    "it tunes ERNIEKit's own engine": """tensor_parallel_config pipeline_parallel_config
+        sharding_parallel_config data_parallel_config virtual_pp_degree add_tail_layers
+        hybrid_parallel_topo_order sharding_parallel_mesh_dimension sharding_comm_buffer_size_MB
+        enable_auto_parallel split_norm_comm ddp_find_unused_parameters local_rank release_grads
+        pre_alloc_memory gc_interval pp_need_data pp_need_data_degree disable_pipeline_warmup
+        enable_mtp_magic_send multi_token_pred_lambda eval_accumulation_steps past_index
+        remove_unused_columns label_names sharding_degree""",
+    "rows are tokenised before training, so batches need no loader": """dataloader_num_workers
+        distributed_dataloader dataloader_shuffle dataloader_drop_last prefetch_factor
+        lazy_data_processing offline_dataset_path encode_one_turn""",
+    "packs are filled in order, and never padded": """greedy_intokens buffer_size padding
+        in_tokens_batching""",
+    "steps are counted, not estimated": "max_estimate_samples num_of_gpus",
+    "checkpoints have one format, and always hold all that resuming needs": """unified_checkpoint
+        unified_checkpoint_config disable_ckpt_quant ckpt_quant_stage use_async_save
+        ignore_save_lr_and_optim save_on_each_node save_sharded_model load_sharded_model
+        load_sharded_model_remap_parameter_name save_sharding_stage1_model_include_freeze_params
+        force_reshard_pp reshard_save_then_exit auto_parallel_resume_form_hybrid_parallel
+        ordered_save_group_size output_signal_dir save_tokenizer save_rng_states save_to_hf
+        enable_zero_cost_checkpoint zcc_workers_num zcc_pipeline_hooks_capacity_usage
+        zcc_save_ema_coef zcc_ema_interval flash_device_save_steps pdc_download_ckpt
+        pdc_download_timeout""",
+    "figures go to metrics.jsonl and events/ in output_dir": """logging_dir report_to run_name
+        logging_first_step log_on_each_node metrics_output_path wandb_api_key wandb_http_proxy
+        prediction_loss_only skip_memory_metrics skip_profile_timer count_trained_tokens
+        record_optimizer_stat enable_global_training_logs global_logging_interval
+        log_global_grad_norm""",
+    "a progress bar shows only on a terminal": "disable_tqdm",
+    "a model comes from a folder, our catalog or Hugging Face": """download_hub from_hf_hub
+        from_aistudio from_modelscope""",
+    "the model's own files decide": """use_huggingface_model convert_from_hf bos_token_id
+        eos_token_id pad_token_id max_position_embeddings""",
+    "ERNIEKit replaces it or never reads it": """lora bf16 fp16 per_device_train_batch_size
+        per_device_eval_batch_size server_tp_degree do_predict do_export num_comparisons use_cls
+        max_prompt_len hf_hub_id mergekit_task_config""",
+    "ERNIEKit's reader gives every pair the same margin, for which the offset is 0": "offset_alpha",
+    "evaluation_strategy alone spaces the evaluations": "minimum_eval_times",
+    "the metric's name says whether more is better": "greater_is_better",
+    "an export always holds its tokenizer": "copy_tokenizer",
+    "it tunes FastDeploy's engine": """engine_worker_queue_port use_warmup gpu_memory_utilization
+        max_num_batched_tokens block_size kv_cache_ratio load_choices""",
+    "/metrics is on the server's own port": "metrics_port",
+    "replies are parsed as the chat template writes them": "reasoning_parser tool_call_parser",
+    "replies are always streamed": "stream stream_options",
+}
+
+
+def open_keys(config: Block, findings: Findings) -> Keys:
+    """Takes ERNIEKit's keys out of `config`. Its own files write `None` for a key that is unset."""
+    flat = Block(config.origin)
+    for key in [key for key in config if key not in OUR_SECTIONS]:
+        if config[key] in (None, "", "None"):
+            del config[key]
+        config.move(key, flat)
+    return Keys(flat, findings)
+
+
+def close_keys(keys: Keys, unread: str) -> None:
+    """`unread` is the reason to give for a key of another verb."""
+    for reason, names in _NO_EFFECT.items():
+        keys.ignore(names.split(), reason)
+    keys.ignore([*_RULED.split(), *FIXED], unread)
+    keys.refuse_the_rest()

@@ -1,0 +1,99 @@
+"""ERNIEKit's verbs `export`, `split`, `server` and `chat`, whose like here take arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wenxin_appzoo.common.config.block import Block, Findings
+from wenxin_appzoo.dialects.erniekit.catalog import close_keys, open_keys
+from wenxin_appzoo.dialects.keys import Keys
+
+_SAMPLING = {
+    "max_new_tokens": 1024,
+    "temperature": 0.95,
+    "top_p": 0.7,
+    "frequency_penalty": None,
+    "presence_penalty": None,
+    "repetition_penalty": None,
+}
+_ANY_ADDRESS = ("0.0.0.0", "::")
+
+
+@dataclass(frozen=True)
+class Export:
+    output_dir: str
+    max_shard_size: float
+
+
+@dataclass(frozen=True)
+class Server:
+    """`settings` are keys of `inference`."""
+
+    output_dir: str | None
+    model: str | None
+    host: str
+    port: int
+    limits: Block
+    settings: Block
+
+
+@dataclass(frozen=True)
+class Chat:
+    url: str
+    generation: Block
+
+
+def read_export(config: Block, findings: Findings) -> Export:
+    keys = open_keys(config, findings)
+    keys.require("output_dir")
+    size = keys.take("max_shard_size", float, 5.0, exclusiveMinimum=0)
+    export = Export(keys.take("output_dir", str), size)
+    keys.ignore(("model_name_or_path", "fine_tuning"), "a checkpoint knows its base and its kind")
+    keys.ignore("compute_type", "an export is in fp32")
+    _close(keys, config, findings, "an export does not read it")
+    return export
+
+
+def read_server(config: Block, findings: Findings) -> Server:
+    keys, limits = open_keys(config, findings), Block(config.origin)
+    if "output_dir" not in keys.block:
+        keys.require("model_name_or_path")
+    keys.move("max_model_len", limits, "max_model_len", 2048)
+    keys.move("max_num_seqs", limits, "max_num_seqs", 8)
+    keys.only("quantization", None, "nothing here is quantised. Remove the key.")
+    keys.only("enable_mm", False, "no model here reads images. Remove the key.")
+    keys.ignore("tensor_parallel_degree", "one process serves the whole model")
+    keys.ignore(_SAMPLING, "each request states its own, as `wenxin chat` does")
+    settings = _take_section(config, "inference")
+    keys.move("device", settings, "PADDLE_PLACE_TYPE")
+    folder, model = keys.take("output_dir", str), keys.take("model_name_or_path", str)
+    server = Server(folder, model, *_address(keys), limits, settings)
+    _close(keys, config, findings, "a server does not read it")
+    return server
+
+
+def read_chat(config: Block, findings: Findings) -> Chat:
+    keys = open_keys(config, findings)
+    generation = _take_section(config.peek("inference"), "generation")
+    for key, default in _SAMPLING.items():
+        keys.move(key, generation, key, default)
+    keys.only("min_tokens", 0, "a reply may end at any token. Remove the key.")
+    keys.only("enable_thinking", False, "the chat template decides. Remove the key.")
+    host, port = _address(keys)
+    host = "localhost" if host in _ANY_ADDRESS else f"[{host}]" if ":" in host else host
+    _close(keys, config, findings, "chat is only a client of `wenxin server`")
+    return Chat(f"http://{host}:{port}", generation)
+
+
+def _address(keys: Keys) -> tuple[str, int]:
+    host = keys.take("host", str, "127.0.0.1")
+    return host, keys.take("port", int, 8188, minimum=0, maximum=65535)
+
+
+def _take_section(block: Block, key: str) -> Any:
+    return block.pop(key) if isinstance(block.get(key), Block) else Block(block.where(key))
+
+
+def _close(keys: Keys, config: Block, findings: Findings, unread: str) -> None:
+    close_keys(keys, unread)
+    for section in [name for name in config if config[name]]:
+        findings.ignore(config, section, unread)

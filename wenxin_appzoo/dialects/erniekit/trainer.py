@@ -1,0 +1,166 @@
+"""ERNIEKit's keys for the length of a run, its intervals, its folder and its ranks."""
+
+from wenxin_appzoo.common.config.block import Block
+from wenxin_appzoo.dialects.erniekit.catalog import QUANTISED_TYPES
+from wenxin_appzoo.dialects.keys import Keys
+
+_STRATEGIES = {"no": None, "steps": "steps", "epoch": "epoch"}
+_SHARDING_STAGES = {"stage1": 1, "stage2": 2, "stage3": 3}
+_USUAL_INTERVAL = 500
+
+
+def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[str]:
+    """Returns those of `train` and `eval` that run."""
+    trainer = config.open("trainer")
+    evaluation = _strategy(keys, "evaluation_strategy", "no")
+    phases = _phases(keys, trainer, bool(evaluation), only_evaluates)
+    keys.move("seed", trainer, "random_seed", 42)
+    keys.move("device", trainer, "PADDLE_PLACE_TYPE")
+    keys.move("recompute", trainer, "is_recompute")
+    keys.move("gradient_accumulation_steps", trainer, "gradient_accumulation_steps")
+    _precision(keys, trainer, config.open("model").open("optimization"))
+    _folder(keys, trainer)
+    _parallel(keys, trainer.open("parallel"))
+
+    epoch = _length(keys, config, "train" in phases)
+    _logging(keys, trainer, epoch)
+    _saving(keys, trainer, epoch)
+    if "eval" in phases:
+        _evaluation(keys, trainer, evaluation, epoch)
+    scoring = "eval_steps eval_iters max_evaluate_steps load_best_model_at_end"
+    keys.ignore([*scoring.split(), "metric_for_best_model"], "do_eval is off")
+    return phases
+
+
+def _phases(keys: Keys, trainer: Block, scheduled: bool, only_evaluates: bool) -> list[str]:
+    trains = keys.take("do_train", bool, False) and not only_evaluates
+    scores = keys.take("do_eval", bool, scheduled) or only_evaluates
+    if not (trains or scores):
+        keys.refuse(
+            "do_train",
+            "set this or do_eval to true. A config for export, server or chat has no JSON form; "
+            "give it to that command as it is.",
+        )
+    if not trains:
+        keys.give("do_train", trainer, "is_do_train", False)
+    return [phase for phase, runs in (("train", trains), ("eval", scores)) if runs]
+
+
+def _precision(keys: Keys, trainer: Block, optimization: Block) -> None:
+    if (stated := keys.block.get("compute_type")) in QUANTISED_TYPES:
+        keys.only("compute_type", "bf16", "nothing here is quantised. Set it to bf16 or fp16.")
+    precision = keys.choose("compute_type", {"bf16": "bf16", "fp16": "fp16"}, "bf16")
+    if stated or "precision" not in trainer:
+        keys.give("compute_type", trainer, "precision", precision)
+    if trainer["precision"] == "fp16":
+        keys.move("scale_loss", optimization, "init_loss_scaling")
+    keys.ignore("scale_loss", "only fp16 scales the loss")
+
+
+def _folder(keys: Keys, trainer: Block) -> None:
+    keys.move("output_dir", trainer, "output_path")
+    keys.move("resume_from_checkpoint", trainer, "load_checkpoint")
+    afresh = keys.take("overwrite_output_dir", bool) or "load_checkpoint" in trainer
+    trainer.setdefault("resume", not afresh)
+    trainer.setdefault("save_inference_model", False)  # That is the verb `export`.
+
+
+def _parallel(keys: Keys, parallel: Block) -> None:
+    degrees = {"tensor_parallel_degree": "tp_size", "pipeline_parallel_degree": "pp_size"}
+    for key, ours in degrees.items():
+        if (size := keys.take(key, int, 1)) > 1:
+            keys.give(key, parallel, ours, size)
+    if parallel.get("pp_size", 1) == 1:
+        keys.ignore("pp_seg_method", "there is no pipeline")
+    else:
+        _pipeline_cuts(keys, parallel)
+
+    words = keys.take("sharding", str, "").split()
+    if unknown := [word for word in words if word not in (*_SHARDING_STAGES, "offload")]:
+        keys.refuse("sharding", f"'{unknown[0]}' is not one of: stage1, stage2, stage3, offload.")
+    stage = max((_SHARDING_STAGES.get(word, 0) for word in words), default=0)
+    if keys.take("sharding_parallel_degree", int) == 1 and stage:
+        keys.no_effect("sharding", "sharding_parallel_degree is 1")
+    elif stage:
+        keys.give("sharding", parallel, "sharding_stage", stage)
+    offloads = {
+        key: keys.take(key, bool) for key in ("offload_optim", "tensorwise_offload_optimizer")
+    }
+    for key, is_on in (offloads | {"sharding": "offload" in words}).items():
+        if is_on:
+            keys.give(key, parallel, "offload_optimizer", True)
+
+
+def _pipeline_cuts(keys: Keys, parallel: Block) -> None:
+    method = keys.take("pp_seg_method", str | list[int], "layer:")
+    if method != "uniform" and not str(method).startswith("layer:"):
+        keys.no_effect("pp_seg_method", "the stages get equally many blocks")
+    ours = "uniform" if method == "uniform" else "type:TransformerBlock"
+    keys.give("pp_seg_method", parallel, "pp_partition_method", ours)
+
+
+def _length(keys: Keys, config: Block, trains: bool) -> int | None:
+    """With `max_steps`, returns what ERNIEKit takes for an epoch: those steps over the epochs."""
+    trainer = config.open("trainer")
+    epochs = keys.take("num_train_epochs", float, 1, exclusiveMinimum=0)
+    if (steps := keys.take("max_steps", int, -1)) > 0:
+        keys.give("max_steps", trainer, "max_steps", steps)
+    if isinstance(steps := trainer.get("max_steps"), int):
+        trainer.setdefault("fill_updates", True)  # ERNIEKit's data is an endless stream.
+        return max(1, int(steps / epochs))
+    if epochs % 1:
+        keys.refuse("num_train_epochs", "must be whole. For part of an epoch, set max_steps.")
+    elif trains:
+        reader = config.open("dataset_reader").open("train_reader")
+        keys.give("num_train_epochs", reader.open("config"), "epoch", int(epochs))
+    return None
+
+
+def _strategy(keys: Keys, key: str, default: str) -> str | None:
+    if keys.block.get(key) is False:  # So YAML reads a bare `no`.
+        keys.block[key] = "no"
+    return keys.choose(key, _STRATEGIES, default)
+
+
+def _logging(keys: Keys, trainer: Block, epoch: int | None) -> None:
+    strategy = _strategy(keys, "logging_strategy", "steps")
+    if strategy == "epoch" and epoch:
+        keys.ignore("logging_steps", "logging_strategy is epoch")
+        keys.give("logging_strategy", trainer, "train_log_step", epoch)
+    elif strategy != "steps":
+        keys.no_effect("logging_strategy", "the log has a line every logging_steps")
+    keys.move("logging_steps", trainer, "train_log_step", _USUAL_INTERVAL)
+
+
+def _saving(keys: Keys, trainer: Block, epoch: int | None) -> None:
+    strategy = _strategy(keys, "save_strategy", "steps")
+    if strategy == "steps":
+        keys.move("save_steps", trainer, "save_model_step", _USUAL_INTERVAL)
+    elif strategy and epoch:
+        keys.give("save_strategy", trainer, "save_model_step", epoch)
+    elif strategy:
+        keys.give("save_strategy", trainer, "save_each_epoch", True)
+    keys.ignore("save_steps", "save_strategy is not steps")
+    if (limit := keys.take("save_total_limit", int, 0)) > 0:
+        keys.give("save_total_limit", trainer, "save_total_limit", limit)
+
+
+def _evaluation(keys: Keys, trainer: Block, strategy: str | None, epoch: int | None) -> None:
+    if strategy != "epoch":
+        keys.move("eval_steps", trainer, "eval_step", trainer["train_log_step"])
+    elif epoch:
+        keys.give("evaluation_strategy", trainer, "eval_step", epoch)
+    keys.ignore("eval_steps", "evaluation_strategy is epoch")
+
+    if keys.block.get("dataset_type") != "pretrain":
+        keys.ignore("eval_iters", "only dataset_type pretrain reads it")
+    limits = {key: keys.take(key, int, -1) for key in ("eval_iters", "max_evaluate_steps")}
+    for key in sorted((key for key in limits if limits[key] > 0), key=limits.__getitem__):
+        keys.give(key, trainer, "max_eval_batches", limits[key])
+
+    wants_best = {"best_metric", "early_stopping_patience"} & trainer.keys()
+    trainer.setdefault("keep_best", keys.take("load_best_model_at_end", bool, bool(wants_best)))
+    if not trainer["keep_best"]:
+        keys.ignore("metric_for_best_model", "load_best_model_at_end is off")
+    elif metric := keys.take("metric_for_best_model", str):
+        keys.give("metric_for_best_model", trainer, "best_metric", metric.removeprefix("eval_"))
