@@ -35,9 +35,8 @@ def read_folder(name: str) -> StreamedModel:
     if config.tie_word_embeddings and "lm_head.weight" in stored:
         _require_tied(stored, tensors[EMBEDDING], saved.folder)
     if unused := _unused(stored, config):
-        log.warning(
-            f"{saved.folder}: its config has no use for {', '.join(unused):.300}. They are left out."
-        )
+        names = f"{', '.join(unused):.300}"
+        log.warning(f"{saved.folder}: its config has no use for {names}. They are left out.")
     generation = None
     if saved.has_our_names:  # A reply also ends as the template that we trained with ends it.
         assets = saved.assets()

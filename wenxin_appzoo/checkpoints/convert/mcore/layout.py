@@ -33,8 +33,12 @@ class Layout:
     pp: int
     depths: tuple[int, ...]
 
+    @property
+    def tied_copy(self) -> Place:
+        """Where the last stage keeps a tied embedding, to use as its head."""
+        return self._place(EMBEDDING, len(self.depths) - 1, HEAD)
+
     def places(self, config: DecoderConfig) -> list[Place]:
-        """A tied embedding has a second place if the last stage is not the first."""
         last = len(self.depths) - 1
         blocks = [(chunk, n) for chunk, depth in enumerate(self.depths) for n in range(depth)]
         places = []
@@ -44,8 +48,6 @@ class Layout:
                 chunk, number = blocks[int(local[2])]
                 local[2] = str(number)
             places.append(self._place(name, chunk, ".".join(local)))
-        if config.tie_word_embeddings and self.pp > 1:
-            places.append(self._place(EMBEDDING, last, HEAD))
         return places
 
     def _place(self, ours: str, chunk: int, local: str) -> Place:

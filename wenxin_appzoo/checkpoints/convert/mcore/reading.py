@@ -11,12 +11,12 @@ from wenxin_appzoo.checkpoints.convert.mcore.layout import Layout, Place
 from wenxin_appzoo.checkpoints.convert.mcore.origin import find_origin
 from wenxin_appzoo.checkpoints.convert.mcore.shards import Checkpoint, open_checkpoint
 from wenxin_appzoo.checkpoints.convert.mcore.splitting import Splitting
-from wenxin_appzoo.checkpoints.convert.model import EMBEDDING, StreamedModel, are_copies
+from wenxin_appzoo.checkpoints.convert.model import StreamedModel, are_copies
 from wenxin_appzoo.checkpoints.convert.options import Conversion
 from wenxin_appzoo.checkpoints.formats.floats import is_floating, name_of
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
 
-_OUTPUT_LAYER = "output_layer.weight"
 _ONE_CHECKPOINT = "Check that all files are from one checkpoint, and that the config is theirs."
 
 
@@ -30,23 +30,22 @@ def read_mcore(flags: Conversion, common: CommonConfig | None) -> StreamedModel:
     interleaved = checkpoint.first.args.get("rotary_interleaved", config.family.interleaved_rope)
     splitting = Splitting(config, layout.tp, rows, bool(interleaved))
 
-    places = layout.places(config)
-    last_key = list(checkpoint.first.states)[-1]
-    tied_copy = Place(EMBEDDING, layout.pp - 1, last_key, _OUTPUT_LAYER)
-    places = [place for place in places if place != tied_copy]
-    has_copy = (
-        config.tie_word_embeddings and _OUTPUT_LAYER in checkpoint.stages[-1][0].states[last_key]
-    )
-    _require_exactly(places + [tied_copy] * has_copy, checkpoint, splitting)
-    if has_copy and not are_copies(
-        *(next(_pieces(it, checkpoint)) for it in (places[0], tied_copy))
-    ):
+    places, copy = layout.places(config), _tied_copy(checkpoint, config)
+    _require_exactly([*places, copy] if copy else places, checkpoint, splitting)
+    if copy and not are_copies(*(next(_pieces(place, checkpoint)) for place in (places[0], copy))):
         raise UserError(
-            f"{checkpoint.folder} has an {_OUTPUT_LAYER} of its own, but is said to tie it to the "
+            f"{checkpoint.folder} has an {copy.theirs} of its own, but is said to tie it to the "
             f"embedding. {_ONE_CHECKPOINT}"
         )
     tensors = {place.ours: partial(_read, place, checkpoint, splitting) for place in places}
     return StreamedModel(config, tensors, tokenizer_folder)
+
+
+def _tied_copy(checkpoint: Checkpoint, config: DecoderConfig) -> Place | None:
+    """Megatron keeps one only in a pipeline, but a converter may write one regardless."""
+    copy = checkpoint.layout.tied_copy
+    is_there = copy.theirs in checkpoint.stages[copy.stage][0].states[copy.key]
+    return copy if config.tie_word_embeddings and is_there else None
 
 
 def _require_stated_sizes(layout: Layout, flags: Conversion, folder: Path) -> None:
@@ -73,13 +72,12 @@ def _require_exactly(places: list[Place], checkpoint: Checkpoint, splitting: Spl
                 for key, state in shard.states.items()
                 for name, tensor in state.items()
             }
-            for key, name in (
-                place for place in wanted | held if wanted.get(place) != held.get(place)
-            ):
-                raise UserError(
-                    f"{shard.path}: for '{name}' it has {_shape(held.get((key, name)))}, and the "
-                    f"model {_shape(wanted.get((key, name)))}. {_ONE_CHECKPOINT}"
-                )
+            for place in wanted | held:
+                if held.get(place) != wanted.get(place):
+                    raise UserError(
+                        f"{shard.path}: for '{place[1]}' it has {_shape(held.get(place))}, and "
+                        f"the model {_shape(wanted.get(place))}. {_ONE_CHECKPOINT}"
+                    )
 
 
 def _shape(shape: tuple[float, ...] | None) -> str:

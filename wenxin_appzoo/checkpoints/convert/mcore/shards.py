@@ -139,9 +139,9 @@ def _open_shard(path: Path) -> Shard:
                 f"{FORMAT_VERSION}. Upgrade wenxin_appzoo."
             )
         keys = [key for key in content if re.fullmatch(r"model\d*", key)]
-        keys.sort(key=lambda key: (len(key), key))
-        states = {key: _weights(content[key], path) for key in keys}
-    if not states:
+        expected = ["model"] if len(keys) < 2 else [f"model{n}" for n in range(len(keys))]
+        states = {key: _weights(content[key], path) for key in expected if key in keys}
+    if list(states) != expected:
         raise UserError(f"{path} holds no 'model'. Check that it is a Megatron checkpoint.")
     args = content.get("args")
     return Shard(

@@ -53,6 +53,8 @@ def write_mcore(
         )
     splitting = Splitting(config, layout.tp, padded, interleaved_rope=False)
     places = [_spelled(place, flags) for place in layout.places(config)]
+    if config.tie_word_embeddings and layout.pp > 1:
+        places.append(layout.tied_copy)
     places.sort(key=lambda place: place.stage)
     for stage, own in groupby(tqdm(places, unit="tensor", disable=None), lambda place: place.stage):
         paths = [release / rank_file(rank, stage, layout.pp) for rank in range(layout.tp)]
