@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 import pytest
@@ -18,7 +19,6 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.batching import BatchPlan
 from wenxin_appzoo.data.conversations.readers import DpoReader, SftReader
 from wenxin_appzoo.data.conversations.template import ChatTemplate
-from wenxin_appzoo.data.options import ConversationConfig
 from wenxin_appzoo.data.tokenizers import read_tokenizer
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -67,7 +67,7 @@ def jsonl(rows, path="data.jsonl"):
 
 def reader_of(data, kind=SftReader, name="train_reader", **config):
     config.setdefault("data_path", data if isinstance(data, str) else jsonl(data))
-    return kind(kind.Options(config=build(ConversationConfig, config)), name)
+    return kind(kind.Options(config=build(get_type_hints(kind.Options)["config"], config)), name)
 
 
 def chat(*texts, **keys):
@@ -486,7 +486,7 @@ def test_a_prompt_is_never_clipped(assets):
 
 def test_a_trained_model_keeps_no_settings_of_its_data():
     reader = reader_of("data", max_seq_len=9, packing=True, chat_template="x", rows_per_epoch=1)
-    assert reader.settings()["config"] == {}
+    assert reader.settings()["config"] == {"newline_before_input": True}  # Prompts need that one.
 
 
 def mixture(*weights):

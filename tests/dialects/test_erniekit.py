@@ -232,6 +232,11 @@ MIXED = [{"path": "a", "weight": 0.8}, {"path": "c", "weight": 0.2}]
             {"pp_size": 2, "pp_partition_method": "type:TransformerBlock"},
         ),
         ("max_steps=9 trainer.max_steps=2", "trainer.max_steps", 2),
+        (
+            f"train_dataset_path= train_dataset_prob=1 {TRAIN}.data_path=b",
+            f"{TRAIN}.data_path",
+            "b",
+        ),
         (f"{TRAIN}.batch_size=3", f"{TRAIN}.batch_size", 3),
     ],
 )

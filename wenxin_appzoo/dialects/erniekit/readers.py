@@ -51,8 +51,10 @@ def _data_sets(keys: Keys, phase: str, target: Block) -> None:
     keys.ignore(f"{phase}_dataset_type", "each row's format is known by its keys")
     if "data_path" not in target:
         keys.require(path_key)
-    paths, weights = _items(keys, path_key), _numbers(keys, weight_key, _items(keys, weight_key))
-    if weights and paths and len(weights) != len(paths):
+    if not (paths := _items(keys, path_key)):
+        keys.ignore(weight_key, f"{path_key} names no data")
+    weights = _numbers(keys, weight_key, _items(keys, weight_key))
+    if weights and len(weights) != len(paths):
         message = f"has {len(weights)} weight(s) for the {len(paths)} path(s) in {path_key}."
         keys.refuse(weight_key, f"{message} Give one for each.")
         weights = []

@@ -103,11 +103,11 @@ def _length(keys: Keys, config: Block, trains: bool) -> int | None:
     """With `max_steps`, returns what ERNIEKit takes for an epoch: those steps over the epochs."""
     trainer = config.open("trainer")
     epochs = keys.take("num_train_epochs", float, 1, exclusiveMinimum=0)
-    if (steps := keys.take("max_steps", int, -1)) > 0:
+    if (steps := keys.take("max_steps", int, -1, maximum=2**63)) > 0:
         keys.give("max_steps", trainer, "max_steps", steps)
     if isinstance(steps := trainer.get("max_steps"), int):
         trainer.setdefault("fill_updates", True)  # ERNIEKit's data is an endless stream.
-        return max(1, int(steps / epochs))
+        return max(1, int(min(steps / epochs, steps)))
     if epochs % 1:
         keys.refuse("num_train_epochs", "must be whole. For part of an epoch, set max_steps.")
     elif trains:
