@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from tests.support import shared, write
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.readers import DpoReader, SftReader
 from wenxin_appzoo.data.conversations.template import ChatTemplate
-from wenxin_appzoo.data.options import ConversationConfig
 from wenxin_appzoo.data.tokenizers import read_tokenizer
 
 # Written for these tests, in each family's layout, with SmolLM2's special tokens standing in.
@@ -93,7 +93,7 @@ def assets(template):
 
 
 def ours(kind, path, template):
-    config = ConversationConfig(data_path=str(path), max_seq_len=1 << 16)
+    config = get_type_hints(kind.Options)["config"](data_path=str(path), max_seq_len=1 << 16)
     examples = kind(kind.Options(config=config), "train_reader").load(assets(template))
     return [examples.take(np.array([index])) for index in range(len(examples))]
 
