@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.experts import MOE, write_experts
 from tests.language import write_decoder, write_language_tasks
 from tests.support import checkpoint, curve, fleetrun, steps_in
 from wenxin_appzoo.checkpoints.pieces import open_saved
@@ -23,6 +24,8 @@ SETTINGS = [
 ]
 LORA = ["model.lora.rank=4", "model.lora.lora_plus_scale=2"]
 
+ROUTER_LOSSES = [f"model.experts.{name}_loss=0.1" for name in ("balance", "z", "orthogonal")]
+
 
 def layout(dp=1, **keys):
     """The number of ranks, and the overrides that keep the global batch."""
@@ -33,6 +36,11 @@ def layout(dp=1, **keys):
 
 def set_up(folder, **changes):
     write_language_tasks(folder, write_decoder(folder / "model", **changes))
+
+
+def set_up_experts(folder, config=MOE):
+    """Rows are of a few tokens, so most experts get none on some rank."""
+    write_language_tasks(folder, write_experts(folder / "model", config))
 
 
 def train(config, ranks, *overrides):

@@ -7,10 +7,12 @@ import pytest
 
 from tests.parallel.layouts import (
     LORA,
+    ROUTER_LOSSES,
     SETTINGS,
     assert_matches_one_process,
     layout,
     set_up,
+    set_up_experts,
     train,
     train_alone,
 )
@@ -51,6 +53,31 @@ def test_a_layout_matches_one_process(here, case):
     train_alone(config, *settings)
     train(config, *ranks_and_layout, *settings)
     assert_matches_one_process()
+
+
+CORRECTED = ["model.experts.correction_rate=0.01"]
+WITH_EXPERTS = {
+    "dp 2": ("sft.json", layout(2), CORRECTED),
+    "stage 2": ("pretrain.json", layout(2, sharding_stage=2), SCRATCH),
+    "stage 3": ("sft.json", layout(2, sharding_stage=3), [*CORRECTED, *RECOMPUTE]),
+    "stage 3, LoRA": ("dpo.json", layout(2, sharding_stage=3), LORA),
+    "tp 2, LoRA": ("dpo.json", layout(tp_size=2), [*LORA, *RECOMPUTE]),
+    "tp 2 x pp 2": ("sft.json", layout(tp_size=2, pp_size=2), CORRECTED),
+    "stage 1 x pp 2, LoRA": ("sft.json", layout(2, sharding_stage=1, pp_size=2), LORA),
+}
+
+
+@pytest.mark.parametrize("case", WITH_EXPERTS)
+def test_a_layout_with_experts_matches_one_process(here, case):
+    config, ranks_and_layout, settings = WITH_EXPERTS[case]
+    set_up_experts(here)
+    train_alone(config, *ROUTER_LOSSES, *settings)
+    train(config, *ranks_and_layout, *ROUTER_LOSSES, *settings)
+    assert_matches_one_process()
+    for key in ("balance_loss", "z_loss", "expert_load_max", "expert_load_min"):
+        for phase in ("train", "dev"):
+            assert curve("run", key, phase) == pytest.approx(curve("single", key, phase), rel=1e-4)
+    assert min(curve("run", "expert_load_min")) == 0
 
 
 def on_two_nodes(*overrides, check=True):

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from wenxin_appzoo.api.experts import check_experts
 from wenxin_appzoo.api.stacks import check_stacks
 from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, STATE_FILE, chosen_in_run, saved_steps
@@ -67,6 +68,7 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
     model = config.model(saved.described.model if trained else None)
     _check_model(config, model, saved, trained, resumed)
     check_stacks(config, model, saved)
+    check_experts(config, model, saved)
     readers = _open_readers(config, saved if trained else None)
     if not readers:
         if not saved.manifest:
@@ -166,7 +168,7 @@ def _check_model(
             f"{model.type} does not fit the {kind} in {saved.folder}. Use {' or '.join(suited)}."
         )
         raise config.error("model.type", message)
-    if found := obstacle(config.trainer.parallel, saved.network, model.lora):
+    if found := obstacle(config.trainer.parallel, saved.network, model.lora, model.frozen_tower):
         raise config.error(f"trainer.parallel.{found[0]}", found[1])
     trainer, run = config.trainer, Path(config.trainer.output_path).resolve()
     sources = [saved]

@@ -18,6 +18,7 @@ from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.template import ChatTemplate
+from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.data.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
@@ -25,6 +26,7 @@ from wenxin_appzoo.models_hub.fetch import fetch
 from wenxin_appzoo.models_hub.fill import origin
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.families import NetworkConfig, read_network_config
+from wenxin_appzoo.networks.vision_config import VisionConfig
 
 GRAPH_PREFIX = "model"
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -158,6 +160,7 @@ class SavedModel:
         return replace(
             assets,
             template=template,
+            images=_image_settings(network.vision) if network.vision else None,
             end_ids=template.end_ids | network.end_ids,
             end_target=tokenizer.eos_id if network.family.ends_replies_with_eos else None,
             companions={path.name: path.read_bytes() for path in companions if path.is_file()},
@@ -177,6 +180,16 @@ class SavedModel:
 
     def described_by(self, config_path: Path | None) -> "SavedModel":
         return replace(self, stated_config=config_path) if config_path else self
+
+
+def _image_settings(vision: VisionConfig) -> ImageSettings:
+    return ImageSettings(
+        patch_size=vision.patch_size,
+        merge_size=vision.spatial_merge_size,
+        token_id=vision.image_token_id,
+        start_id=vision.image_start_token_id,
+        end_id=vision.image_end_token_id,
+    )
 
 
 def find_model(name: str | Path, *, weights: bool = True, to_run: bool = False) -> SavedModel:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -118,9 +119,10 @@ def renamed(arrays: Mapping[str, np.ndarray], naming: Naming, prefix: str) -> di
         stored = naming.find(name, prefix)
         if stored is None:
             raise UserError(f"This format has no place for the tensor '{name}'. Export as paddle.")
-        pieces = np.split(array, np.cumsum(stored.widths_within(array.shape[-1]))[:-1], axis=-1)
-        for part, piece in zip(stored.names, pieces, strict=True):
-            theirs[part] = np.ascontiguousarray(piece.T if stored.transposed else piece)
+        for own, matrix in zip(stored.unstacked(), array if stored.stack else [array], strict=True):
+            cuts = np.cumsum(own.widths_within(matrix.shape[-1]))[:-1]
+            for part, piece in zip(own.names, np.split(matrix, cuts, axis=-1), strict=True):
+                theirs[part] = np.ascontiguousarray(piece.T if stored.transposed else piece)
     return theirs
 
 
@@ -155,6 +157,13 @@ def _plan(
 def _read(
     tensors: Mapping[str, np.ndarray], stored: Stored, shape: Sequence[int], source: Path
 ) -> np.ndarray:
+    if stored.stack:
+        matrices = (_read(tensors, own, shape[1:], source) for own in stored.unstacked())
+        first = next(matrices)
+        stack = np.empty(shape, first.dtype)  # Filled in place: it may be many gigabytes.
+        for index, matrix in enumerate(chain([first], matrices)):
+            stack[index] = matrix
+        return stack
     parts = [tensors[name] for name in stored.names]
     for name, part, width in zip(stored.names, parts, stored.widths_within(shape[-1]), strict=True):
         expected = (*shape[:-1], width)[:: -1 if stored.transposed else 1]

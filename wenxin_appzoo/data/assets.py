@@ -6,6 +6,7 @@ from typing import Any
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.tokenizers import Tokenizer
 
@@ -22,6 +23,7 @@ class Assets:
     end_target: int | None = None  # What is learned in place of the template's end token.
     companions: dict[str, bytes] = field(default_factory=dict)  # Files for other tools' tokenizers.
     takes_pairs: bool = True
+    images: ImageSettings | None = None  # For a model that sees.
 
     def require_fit(self, examples: Examples) -> None:
         if not self.takes_pairs and examples["token_type_ids"].any():

@@ -14,6 +14,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 
 _INDEX = "columns.json"
+_NARROW = {"token_type_ids": np.int8, "pixels": np.uint8}
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ class Examples:
         columns = {}
         for name in rows[0]:
             cells = [row[name] if hasattr(row[name], "__len__") else (row[name],) for row in rows]
-            values = np.array(list(chain.from_iterable(cells)))
-            whole = np.int8 if name == "token_type_ids" else np.int32
+            arrays = all(isinstance(cell, np.ndarray) for cell in cells)
+            values = np.concatenate(cells) if arrays else np.array(list(chain.from_iterable(cells)))
+            whole = _NARROW.get(name, np.int32)
             narrow = values.astype(np.float32 if values.dtype.kind == "f" else whole)
             columns[name] = _Ragged(narrow, np.array([len(cell) for cell in cells], np.int64))
         return cls(columns)

@@ -1,6 +1,7 @@
 """Which models have which export formats. This is known before any training."""
 
 from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.encoder_config import TwoStackConfig
 from wenxin_appzoo.networks.families import NetworkConfig
 
@@ -11,8 +12,13 @@ def obstacle_to(format: str, network: NetworkConfig, base: SavedModel | None) ->
         return "A language model has no ONNX export. Export as paddle or huggingface."
     if format in ("huggingface", "ernie-paddle") and isinstance(network, TwoStackConfig):
         return f"The layout {format} has no place for two stacks. Export as paddle or onnx."
-    if format == "ernie-paddle" and network.to_json()["model_type"] != "ernie4_5":
+    decoder = network if isinstance(network, DecoderConfig) else None
+    if format == "ernie-paddle" and not (decoder and decoder.family.paddle_architecture):
         return "Only ERNIE 4.5 has the layout ernie-paddle. Export as huggingface."
+    if format == "paddle" and decoder and decoder.vision:
+        return "A static graph takes no pictures. Export as huggingface or ernie-paddle."
+    if format == "peft" and decoder and decoder.experts:
+        return "`peft` has no adapters for single experts. Export the merged model."
     if format != "peft":
         return None
     if base is None:

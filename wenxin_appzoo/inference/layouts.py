@@ -17,14 +17,16 @@ def write_layout(model: Model, folder: Path, format: str, shard_bytes: int) -> N
     """Sharded safetensors and `config.json`, as `huggingface` or `ernie-paddle`."""
     config, namings = model.huggingface_config(), model.config.namings
     if format == "ernie-paddle":
-        naming, prefix = namings[1], "ernie."
-        config["architectures"] = ["Ernie4_5_ForCausalLM"]
+        naming, prefix = namings[1], namings[1].prefixes[0]
+        config = model.config.for_paddle()
         if "tokenizer.model" in model.assets.companions:
             settings = folder / "tokenizer_config.json"
             write_json(settings, read_json(settings) | {"tokenizer_class": "Ernie4_5_Tokenizer"})
     else:
         naming = namings[0]
-        prefix = "model." if model.config.kind == "decoder" else f"{config['model_type']}."
+        prefix = (
+            naming.prefixes[0] if model.config.kind == "decoder" else f"{config['model_type']}."
+        )
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in model.state_dict().items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import ImageSettings, image_columns
 
 Runtime = Callable[[Examples], np.ndarray]
 PROBES_FILE = "probes.json"
@@ -34,13 +36,23 @@ def synthetic_rows(assets: Assets, lengths: list[int], pairs: bool = False) -> E
             tokenizer.wrap(ids[: size // 2], ids[size // 2 :]) if pairs else tokenizer.wrap(ids)
         )
         rows.append({"input_ids": wrapped[0], "token_type_ids": wrapped[1]})
-    return Examples.of(rows)
+    return Examples.of(_with_picture(rows, assets.images) if assets.images else rows)
+
+
+def _with_picture(rows: list[dict[str, Any]], settings: ImageSettings) -> list[dict[str, Any]]:
+    """The first row opens with one of two tokens, so that a wrong vision tower shows too."""
+    image = np.random.RandomState(0).randint(256, size=(settings.side, 2 * settings.side, 3))
+    ids = [settings.start_id, settings.token_id, settings.token_id, settings.end_id, 0]
+    first = {"input_ids": ids, "token_type_ids": [0] * len(ids), **image_columns([image])}
+    return [first, *({**row, **image_columns([])} for row in rows[1:])]
 
 
 def record_probes(folder: Path, probes: Examples, outputs: np.ndarray, device: str) -> None:
-    inputs = zip(probes.rows("input_ids"), probes.rows("token_type_ids"), strict=True)
+    rows = zip(*map(probes.each, probes.names), strict=True)
     recorded = {
-        "inputs": [{"input_ids": a.tolist(), "token_type_ids": b.tolist()} for a, b in inputs],
+        "inputs": [
+            dict(zip(probes.names, map(np.ndarray.tolist, row), strict=True)) for row in rows
+        ],
         "outputs": _thinned(outputs).tolist(),
         "tolerance": tolerance_on(device),
     }

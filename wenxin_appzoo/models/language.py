@@ -7,10 +7,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples, positions
+from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.kernels.causal import Branches
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import PretrainOptions, SftOptions
+from wenxin_appzoo.networks.sight import Sight
 
 
 class LanguageModel(Model):
@@ -19,13 +22,20 @@ class LanguageModel(Model):
     inference_type = "GenerationInference"
     export_format = "huggingface"
 
+    def __init__(self, options: Any, config: Any, assets: Assets) -> None:
+        super().__init__(options, config, assets)
+        if config.vision and options.frozen_tower:
+            for parameter in self.network.tower.parameters():
+                parameter.stop_gradient = True
+
     def run(self, batch: Examples) -> Tensor:
         """In a pipeline, ranks call `inputs` and `outputs` themselves: override those, not this."""
         return self.outputs(self.network(*self.inputs(batch)), batch)
 
     def inputs(self, batch: Examples) -> tuple[Any, ...]:
         ids, learned, parts = batch["input_ids"], batch["targets"] >= 0, self.parts(batch)
-        if parts.shape[1] == 1 and (shared := common_opening(batch)):
+        sight = self._sight(batch, everywhere=True)
+        if not sight and parts.shape[1] == 1 and (shared := common_opening(batch)):
             # Such as a system prompt. It is computed once, as a trunk whose branches are the rows.
             kept = positions(batch.lengths) >= shared
             kept[:shared] = True
@@ -34,7 +44,7 @@ class LanguageModel(Model):
                 learned[kept],
                 np.r_[shared, batch.lengths - shared][None],
             )
-        return _arguments(ids, Branches(parts), np.flatnonzero(learned))
+        return _arguments(ids, Branches(parts), np.flatnonzero(learned), sight)
 
     def outputs(self, hidden: Tensor, batch: Examples) -> Tensor:
         """The log-probability of each target, in order."""
@@ -43,13 +53,15 @@ class LanguageModel(Model):
 
     def predict(self, batch: Examples) -> Tensor:
         """The logits of the token after each row."""
-        layout = Branches(batch.lengths[:, None])
+        layout, last = Branches(batch.lengths[:, None]), np.cumsum(batch.lengths) - 1
         return self.network.logits(
-            self.states(batch["input_ids"], layout, np.cumsum(batch.lengths) - 1)
+            self.states(batch["input_ids"], layout, last, self._sight(batch))
         )
 
-    def states(self, ids: np.ndarray, layout: Any, wanted: np.ndarray) -> Tensor:
-        return self.network(*_arguments(ids, layout, wanted))
+    def states(
+        self, ids: np.ndarray, layout: Any, wanted: np.ndarray, sight: Sight | None = None
+    ) -> Tensor:
+        return self.network(*_arguments(ids, layout, wanted, sight))
 
     def parts(self, batch: Examples) -> np.ndarray:
         """The lengths of each row's trunk and branches."""
@@ -57,6 +69,15 @@ class LanguageModel(Model):
 
     def huggingface_config(self) -> dict[str, Any]:
         return self.config.to_json()
+
+    def _sight(self, batch: Examples, everywhere: bool = False) -> Sight | None:
+        if not (vision := self.config.vision):
+            return None
+        images, side = images_of(batch), vision.patch_size * vision.spatial_merge_size
+        # Without pictures, the tower looks at a blank one, whose features go unused.
+        flat = [image for row in images for image in row] or [np.zeros((side, side, 3), np.uint8)]
+        look = partial(self.network.look, flat, self.assets.images)
+        return Sight.of(batch.rows("input_ids"), images, vision, look, everywhere)
 
 
 class Sft(LanguageModel):
@@ -94,6 +115,8 @@ def common_opening(batch: Examples) -> int:
     return int(np.argmin(np.append(alike, False))) if len(batch) > 1 else 0
 
 
-def _arguments(ids: np.ndarray, layout: Any, wanted: np.ndarray) -> tuple[Any, ...]:
+def _arguments(
+    ids: np.ndarray, layout: Any, wanted: np.ndarray, sight: Sight | None
+) -> tuple[Any, ...]:
     tensor = partial(paddle.to_tensor, dtype="int64")
-    return tensor(ids), tensor(layout.positions), layout, tensor(wanted)
+    return tensor(ids), tensor(layout.positions), layout, tensor(wanted), sight

@@ -50,12 +50,12 @@ def build_model(
         log.warning("No pretrained weights are named: the whole network starts from random values.")
         _start_at_random(model)
     elif continued:
-        _require_same_adapters(lora, saved)
+        _require_same_adapters(lora, options.frozen_tower, saved)
         _read_with_adapter(model, saved, lora, fingerprint, new_head=False)
     else:
         _read(model, saved, fingerprint, new_head=new_head)
         if lora:
-            attach_lora(model, config.namings[0], lora)
+            attach_lora(model, config.namings[0], lora, options.frozen_tower)
     spread = Spread(model, ranks)
     digest = fingerprint.settle(ranks.gather)
     if lora:
@@ -95,7 +95,7 @@ def _read_with_adapter(
         f"{saved.folder} holds an adapter that was trained on other weights than those now in "
         f"{base.folder}. Restore them, or correct base.places in its wenxin.json.",
     )
-    attach_lora(model, model.config.namings[0], lora)
+    attach_lora(model, model.config.namings[0], lora, _frozen_tower_of(saved))
     tensors = saved.tensors()
     if saved.described.format == "peft":
         tensors = {ours: tensors[theirs].T for ours, theirs in peft_names(model).items()}
@@ -149,10 +149,16 @@ def _lora_of(saved: SavedModel) -> Lora:
     return build(Lora, saved.described.model["lora"])
 
 
-def _require_same_adapters(lora: Lora, saved: SavedModel) -> None:
+def _frozen_tower_of(saved: SavedModel) -> bool:
+    return saved.described.model.get("freeze_vision_tower", True)
+
+
+def _require_same_adapters(lora: Lora, frozen_tower: bool, saved: SavedModel) -> None:
     own = _lora_of(saved)
-    if (lora.rank, lora.scale, lora.targets) != (own.rank, own.scale, own.targets):
+    if (lora.rank, lora.scale, lora.targets) != (own.rank, own.scale, own.targets) or (
+        frozen_tower != _frozen_tower_of(saved)
+    ):
         raise UserError(
-            f"model.lora differs in rank, alpha or targets from the adapter in {saved.folder}. To "
+            f"model.lora differs in rank, alpha or the layers that it adapts from the adapter in {saved.folder}. To "
             "merge that one and train a new one on top, name the folder in model.pretrained."
         )

@@ -1,6 +1,6 @@
 """Options of the built-in Models, and of their optimisation."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar, Literal
 
 from wenxin_appzoo.adapters.options import Lora
@@ -78,6 +78,10 @@ class ModelOptions(TypedOptions):
     optimization: Optimization = option(Optimization, "The optimiser and its schedule.")
     lora: Lora | None = option(None, "Freeze the network and train LoRA adapters; `{}` is enough.")
 
+    @property
+    def frozen_tower(self) -> bool:
+        return getattr(self, "freeze_vision_tower", True)
+
     def inert(self) -> dict[str, str]:
         """The keys that the other values leave without effect, each with the reason."""
         reasons, graded = {}, self.optimization.graded_dropout
@@ -105,14 +109,43 @@ class ClassificationOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SftOptions(ModelOptions):
+class Experts:
+    balance_loss: float = option(
+        1e-5, "The weight of each router's loss for an uneven load.", minimum=0
+    )
+    z_loss: float = option(0.0, "The weight of each router's loss for large logits.", minimum=0)
+    orthogonal_loss: float = option(
+        0.0, "The weight of each router's loss for experts that it sees alike.", minimum=0
+    )
+    correction_rate: float = option(
+        0.0,
+        "After each update, an expert's correction bias moves this far towards an even load. "
+        "Not with LoRA.",
+        minimum=0,
+    )
+
+    def factors(self) -> dict[str, float]:
+        weights = asdict(self).items()
+        return {name: weight for name, weight in weights if name.endswith("_loss") and weight}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageOptions(ModelOptions):
     network_kind = "decoder"
+
+    experts: Experts = option(Experts, "For a mixture of experts: how their load is balanced.")
+    freeze_vision_tower: bool = option(
+        True, "For a model that sees: false also trains its vision transformer, or adapters on it."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftOptions(LanguageOptions):
     reader_type = "SftReader"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainOptions(ModelOptions):
-    network_kind = "decoder"
+class PretrainOptions(LanguageOptions):
     reader_type = "PretrainReader"
 
 
@@ -130,8 +163,7 @@ class DpoOptimization(Optimization):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DpoOptions(ModelOptions):
-    network_kind = "decoder"
+class DpoOptions(LanguageOptions):
     reader_type = "DpoReader"
 
     optimization: DpoOptimization = option(DpoOptimization, "The optimiser and its schedule.")

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from wenxin_appzoo.data.examples import Examples, positions
 from wenxin_appzoo.kernels import activations, dense, norms
 from wenxin_appzoo.kernels.attention import Layout, Packed, Padded
+from wenxin_appzoo.kernels.grouped import Groups, grouped_linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": activations.gelu,
@@ -61,6 +62,18 @@ class Linear(nn.Layer):
         else:
             y = dense.linear(x, self.weight, addend)
         return y if self.bias is None or residual is None else residual + y
+
+
+class GroupedLinear(nn.Layer):
+    """The same layer of several experts, stacked."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, std: float) -> None:
+        super().__init__()
+        start = nn.initializer.Normal(std=std)
+        self.weight = self.create_parameter([count, inputs, outputs], default_initializer=start)
+
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        return grouped_linear(x, self.weight, groups)
 
 
 class Norm(nn.Layer):

@@ -1,4 +1,4 @@
-"""The sizes of a Llama, Qwen2 or ERNIE 4.5 decoder, from its `config.json`."""
+"""The sizes of a Llama, Qwen2 or ERNIE 4.5 decoder of any kind, from its `config.json`."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
-from wenxin_appzoo.networks import decoder_names
+from wenxin_appzoo.networks import decoder_names, vision_config
+from wenxin_appzoo.networks.experts_config import ExpertsConfig, read_experts
 from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.networks.rope import KEYS_OF_KIND
+from wenxin_appzoo.networks.vision_config import VisionConfig
 
 
 class Family(NamedTuple):
@@ -22,16 +24,24 @@ class Family(NamedTuple):
     defaults: dict[str, Any]
     # ERNIE's template closes a reply with one token, but the model was taught to say `eos` there.
     ends_replies_with_eos: bool = False
+    paddle_architecture: str | None = None  # For those with ERNIEKit's fused layout.
+    pools: int = 0  # Of experts. The second is for pictures.
 
 
+_ERNIE = Family(
+    *("Ernie4_5ForCausalLM", True, "use_bias", "use_bias", "use_bias"),
+    {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
+    ends_replies_with_eos=True,
+)
+_MOE, _VL = "Ernie4_5_MoeForCausalLM", "Ernie4_5_VLMoeForConditionalGeneration"
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", False, "attention_bias", "attention_bias", "mlp_bias", {}),
     "qwen2": Family("Qwen2ForCausalLM", False, True, False, False, {}),
-    "ernie4_5": Family(
-        *("Ernie4_5ForCausalLM", True, "use_bias", "use_bias", "use_bias"),
-        {"head_dim": 128, "rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True},
-        ends_replies_with_eos=True,
+    "ernie4_5": _ERNIE._replace(
+        defaults=_ERNIE.defaults | {"head_dim": 128}, paddle_architecture="Ernie4_5_ForCausalLM"
     ),
+    "ernie4_5_moe": _ERNIE._replace(architecture=_MOE, paddle_architecture=_MOE, pools=1),
+    vision_config.MODEL_TYPE: _ERNIE._replace(architecture=_VL, paddle_architecture=_VL, pools=2),
 }
 _DEFAULTS: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _SIZES = (
@@ -68,6 +78,8 @@ class DecoderConfig:
     initializer_range: float
     rope: dict[str, Any]
     end_ids: frozenset[int]
+    experts: ExpertsConfig | None = None
+    vision: VisionConfig | None = None
     stated: dict[str, Any] = field(repr=False)  # The file as it was, to write it back.
 
     @property
@@ -81,37 +93,30 @@ class DecoderConfig:
 
     @property
     def namings(self) -> tuple[Naming, ...]:
-        """Hugging Face's, then Paddle's."""
-        hugging_face = decoder_names.hugging_face(self.qkv_widths)
-        if self.model_type == "ernie4_5":
-            return hugging_face, decoder_names.ernie_paddle()
-        return hugging_face, decoder_names.paddle_nlp(self.model_type, self.qkv_widths)
+        """Hugging Face's, then Paddle's, then any that are only read."""
+        experts = self.experts.count if self.experts else 0
+        theirs = decoder_names.hugging_face(self.qkv_widths, experts)
+        if not self.family.paddle_architecture:
+            return theirs, decoder_names.paddle_nlp(self.model_type, self.qkv_widths)
+        fused = decoder_names.ernie_paddle(experts)
+        if not self.vision:
+            return theirs, fused
+        return (
+            decoder_names.with_vision(theirs, "vision_model.", "model.resampler_model."),
+            decoder_names.with_vision(fused, "vision_model.", "ernie.resampler_model."),
+            decoder_names.with_vision(theirs, "model.vision_model.", "model.resampler_model."),
+            decoder_names.with_vision(fused, "vision_model.", "resampler_model."),
+        )
+
+    def is_sparse(self, block: int) -> bool:
+        return self.experts is not None and block in self.experts.blocks
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of a language model's tensors, in order, for code that builds no network."""
-        width, inner, family = self.hidden_size, self.intermediate_size, self.family
-        block: dict[str, tuple[tuple[int, ...], bool | str]] = {
-            "attention_norm": ((width,), False),
-            "qkv": ((width, sum(self.qkv_widths)), family.qkv_bias),
-            "attention_out": ((self.qkv_widths[0], width), family.output_bias),
-            "mlp_norm": ((width,), False),
-            "gate_up": ((width, 2 * inner), family.mlp_bias),
-            "down": ((inner, width), family.mlp_bias),
-        }
-        shapes: dict[str, tuple[int, ...]] = {"embeddings.word.weight": (self.vocab_size, width)}
-        for index in range(self.num_hidden_layers):
-            for layer, (shape, bias) in block.items():
-                shapes[f"blocks.{index}.{layer}.weight"] = shape
-                if self.has(bias):
-                    shapes[f"blocks.{index}.{layer}.bias"] = shape[-1:]
-        shapes["norm.weight"] = (width,)
-        if not self.tie_word_embeddings:
-            shapes["head.weight"] = (width, self.vocab_size)
-        return {f"network.{name}": shape for name, shape in shapes.items()}
+    def _text(self) -> dict[str, Any]:
+        return self.stated["text_config"] if self.vision else self.stated
 
     def has(self, bias: bool | str) -> bool:
-        return bias if isinstance(bias, bool) else bool(self.stated.get(bias))
+        return bias if isinstance(bias, bool) else bool(self._text.get(bias))
 
     def with_dropout(self, rate: float | None) -> "DecoderConfig":
         return self if rate is None else replace(self, attention_dropout=rate)
@@ -121,7 +126,23 @@ class DecoderConfig:
         kept = {key: value for key, value in self.stated.items() if key != "auto_map"}
         types = {key: "float32" for key in ("dtype", "torch_dtype") if key in kept}
         ends = {"eos_token_id": sorted(self.end_ids)} if len(self.end_ids) > 1 else {}
-        return kept | types | ends | {"architectures": [self.family.architecture]}
+        # A head that predicts further tokens is not loaded, and so not written.
+        heads = {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if kept.get(key)}
+        return kept | types | ends | heads | {"architectures": [self.family.architecture]}
+
+    def for_paddle(self) -> dict[str, Any]:
+        """`to_json`, for ERNIEKit and FastDeploy, whose defaults are not those of `transformers`."""
+        config = self.to_json()
+        if self.vision:
+            config = vision_config.flattened(config, self.vision)
+        if self.experts:
+            config |= self.experts.for_paddle(self.num_hidden_layers)
+        return config | {
+            "architectures": [self.family.paddle_architecture or self.family.architecture],
+            "rms_norm_eps": self.rms_norm_eps,
+            "rope_theta": self.rope["rope_theta"],
+            "tie_word_embeddings": self.tie_word_embeddings,
+        }
 
 
 def read_decoder_config(path: Path) -> DecoderConfig:
@@ -130,7 +151,13 @@ def read_decoder_config(path: Path) -> DecoderConfig:
 
 def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
     """`path` is the file that `stated` came from."""
-    values = _DEFAULTS | FAMILIES[stated["model_type"]].defaults | _without_nulls(stated)
+    if stated["model_type"] == vision_config.BAIDU_MODEL_TYPE:
+        is_flat = "text_config" not in stated
+        stated = vision_config.nested(stated, path) if is_flat else stated
+        stated = stated | {"model_type": vision_config.MODEL_TYPE}
+    family, sees = FAMILIES[stated["model_type"]], stated["model_type"] == vision_config.MODEL_TYPE
+    text = vision_config.text_values(stated, path) if sees else stated
+    values = _DEFAULTS | family.defaults | _without_nulls(text)
     for key in _SIZES:
         if type(values.get(key)) is not int or values[key] < 1:
             raise UserError(f"{path}: '{key}' must be a whole number above 0.")
@@ -138,7 +165,9 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
     for key, only in _ONLY_VALUE.items():
         if (values | rope).get(key, only) != only:
             raise UserError(f"{path}: {key} = {(values | rope)[key]!r:.80} is not supported.")
-    if others := [name for name in values.get("architectures", []) if "CausalLM" not in name]:
+    if others := [
+        name for name in values.get("architectures", []) if "CausalLM" not in name and not sees
+    ]:
         raise UserError(f"{path}: the architecture {others[0]} is no language model.")
     heads = values["num_attention_heads"]
     if heads % values.get("num_key_value_heads", heads):
@@ -148,17 +177,22 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
     if rope["rope_type"] == "yarn":  # Qwen's recipe adds it and leaves the stated length alone.
         stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
         sizes["max_position_embeddings"] = max(sizes["max_position_embeddings"], stretched)
+    head_dim = values.get("head_dim", values["hidden_size"] // heads)
     return DecoderConfig(
         **sizes,
-        model_type=values["model_type"],
+        model_type=stated["model_type"],
         num_key_value_heads=values.get("num_key_value_heads", heads),
-        head_dim=values.get("head_dim", values["hidden_size"] // heads),
+        head_dim=head_dim,
         rms_norm_eps=values["rms_norm_eps"],
         tie_word_embeddings=values["tie_word_embeddings"],
         attention_dropout=values.get("attention_dropout", 0.0),
         initializer_range=values.get("initializer_range", 0.02),
         rope=rope,
         end_ids=_end_ids(values, path.with_name("generation_config.json")),
+        experts=read_experts(values, family.pools, path) if family.pools else None,
+        vision=vision_config.read_vision(stated, rope, head_dim, values["vocab_size"], path)
+        if sees
+        else None,
         stated=stated,
     )
 

@@ -1,20 +1,30 @@
 """How other tools name and store our tensors. One table serves reading and writing."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Stored:
-    """One of our tensors is these, side by side along its last axis, after any transpose."""
+    """One of our tensors is these, side by side along its last axis, after any transpose.
+
+    A `stack` of experts has such names for each expert in turn.
+    """
 
     names: tuple[str, ...]
     transposed: bool = False
     widths: tuple[int, ...] | None = None  # Of the parts, where they are not all equal.
+    stack: int = 0
 
     def widths_within(self, total: int) -> tuple[int, ...]:
         return self.widths or (total // len(self.names),) * len(self.names)
+
+    def unstacked(self) -> list["Stored"]:
+        """That of each expert; or itself alone, if it is no stack."""
+        size = len(self.names) // (self.stack or 1)
+        starts = range(0, len(self.names), size)
+        return [replace(self, names=self.names[at : at + size], stack=0) for at in starts]
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Naming:
     `body` names are below one of `prefixes`, and `heads` are not. `suffixes` spells the tensors
     of a "linear", "norm" or "table" layer, where that is not `.weight` and `.bias`.
     `later_blocks` is a block's number, and a further prefix of that block and all after it.
+    `experts` has the numbers that a stacked layer's second `{}` takes. The names of the `exact`
+    layers have no suffix, and their one tensor is not transposed.
     """
 
     body: Mapping[str, tuple[str, ...]]
@@ -33,6 +45,8 @@ class Naming:
     transposes_linears: bool = False
     widths: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     later_blocks: tuple[int, str] = (0, "")
+    experts: Mapping[str, range] = field(default_factory=dict)
+    exact: Collection[str] = ()
 
     def in_body(self, theirs: str, prefix: str) -> str | None:
         """Our pattern for the layer that holds their tensor, if the table has one."""
@@ -57,12 +71,12 @@ class Naming:
         theirs = [prefix + name for name in self.body.get(pattern, ())] or self.heads.get(pattern)
         if not theirs:
             return None
+        if pattern in self.exact:
+            return Stored(tuple(name.format(*numbers) for name in theirs))
         kind = "norm" if layer.endswith("norm") else "table" if "embeddings." in layer else "linear"
         weight, bias = (self.suffixes or {}).get(kind, (".weight", ".bias"))
         suffix = weight if tensor == "weight" else bias
         transposed = self.transposes_linears and (kind, tensor) == ("linear", "weight")
-        return Stored(
-            tuple(name.format(*numbers) + suffix for name in theirs),
-            transposed,
-            self.widths.get(pattern),
-        )
+        experts = self.experts.get(pattern, ())
+        names = (name.format(*numbers, e) + suffix for e in experts or [0] for name in theirs)
+        return Stored(tuple(names), transposed, self.widths.get(pattern), len(experts))

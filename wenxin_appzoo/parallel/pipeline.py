@@ -33,7 +33,10 @@ def keep_stage(model: Any, cuts: Sequence[int], stage: int) -> None:
     network = model.network
     table = network.embeddings["word"]
     layers = [table, *network.blocks, network.norm, table if network.tied else network.head]
-    own = {id(p) for layer in layers[cuts[stage] : cuts[stage + 1]] for p in layer.parameters()}
+    layers = layers[cuts[stage] : cuts[stage + 1]]
+    if network.vision and stage == 0:
+        layers += [network.tower, network.resampler]
+    own = {id(p) for layer in layers for p in layer.parameters()}
     for parameter in network.parameters():
         if id(parameter) not in own:
             drop(parameter)

@@ -6,7 +6,10 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 
-def recompute_blocks(blocks: nn.LayerList) -> None:
+def recompute_network(network: nn.Layer) -> None:
+    blocks, tower = list(network.blocks), getattr(network, "tower", None)
+    if tower is not None and not all(parameter.stop_gradient for parameter in tower.parameters()):
+        blocks += tower.blocks
     for block in blocks:
         block.forward = _recomputed(block, block.forward)
 

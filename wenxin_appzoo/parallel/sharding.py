@@ -18,6 +18,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 
 from wenxin_appzoo.checkpoints.pieces import Part
 from wenxin_appzoo.checkpoints.sources import fill, fill_all
+from wenxin_appzoo.networks.experts import Table
 from wenxin_appzoo.parallel.ranks import Ranks
 
 
@@ -165,7 +166,7 @@ def _kept_whole(model: Any) -> list[nn.Layer]:
         layer
         for layer in model.sublayers(include_self=True)
         if id(layer) not in inside
-        or isinstance(layer, nn.ParameterList)
+        or isinstance(layer, nn.ParameterList | Table)
         or all(parameter.ndim == 1 for parameter in layer.parameters(False))
     ]
     if model.config.kind == "decoder":

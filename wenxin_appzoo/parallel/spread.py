@@ -34,7 +34,7 @@ class Spread:
             split_tensors(model.network)
         if layout.pp_size > 1:
             require_stages(model)
-            sizes = layer_sizes(model.config, model.options.lora)
+            sizes = layer_sizes(model.config, model.options.lora, model.options.frozen_tower)
             cuts = cut_points(layout.pp_partition_method, sizes, layout.pp_size)
             log.info(f"The pipeline's stages begin at layers {cuts[:-1]} of {cuts[-1]}.")
             keep_stage(model, cuts, ranks.stage)
@@ -62,11 +62,15 @@ class Spread:
         self.copies.step()
 
     def visit(
-        self, data: Examples, batches: Sequence[np.ndarray], note: Callable[..., None]
+        self,
+        data: Examples,
+        batches: Sequence[np.ndarray],
+        note: Callable[..., None],
+        begin: Callable[[Examples], None] = lambda _: None,
     ) -> Iterator[int]:
         """Call `note(batch, rows, outputs)` once for each batch, on one rank, with no gradients.
 
-        Between rounds, all ranks yield the number of batches in the last.
+        `begin(batch)` comes before it, on each rank of that copy. Between rounds, all ranks yield the number of batches in the last.
         """
 
         def finish(batch: Examples, rows: np.ndarray | None, outputs: Any) -> Tensor:
@@ -79,7 +83,8 @@ class Spread:
             round_, micro_batches = batches[start : start + at_once], []
             for _, rows in self.share(round_):
                 batch = data.take(round_[0][:1] if rows is None else rows)
-                micro_batches.append(MicroBatch(batch, partial(finish, batch, rows)))
+                begins = () if rows is None else (partial(begin, batch),)
+                micro_batches.append(MicroBatch(batch, partial(finish, batch, rows), *begins))
             with paddle.no_grad():
                 self.run(micro_batches)
             yield len(round_)

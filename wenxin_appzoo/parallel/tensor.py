@@ -12,25 +12,29 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import recompute
 
-from wenxin_appzoo.adapters.lora import LoraLinear
+from wenxin_appzoo.adapters.lora import GroupedLora, LoraLinear
 from wenxin_appzoo.checkpoints.pieces import Part
 from wenxin_appzoo.checkpoints.sources import set_source, source_of
 from wenxin_appzoo.kernels import dense, log_probs
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.networks.decoder import Decoder
+from wenxin_appzoo.networks.experts import Mixture
+from wenxin_appzoo.networks.experts_config import ExpertsConfig
 
 
 def split_tensors(network: Decoder) -> None:
     size = _group().nranks
     with paddle.LazyGuard():
         for block in network.blocks:
-            inner = block.config.intermediate_size
             block.heads = Heads(
                 block.heads.queries // size, block.heads.groups // size, block.heads.size
             )
             block.qkv = _by_columns(block.qkv, block.config.qkv_widths)
-            block.gate_up = _by_columns(block.gate_up, [inner, inner])
-            block.attention_out, block.down = _by_rows(block.attention_out), _by_rows(block.down)
+            block.attention_out = _by_rows(block.attention_out)
+            if block.sparse:
+                _split_mixture(block.mixture, block.config.experts)
+            else:
+                _split_mlp(block, block.config.intermediate_size)
         if network.embeddings["word"].weight.shape[0] % size == 0:  # Or else they stay whole.
             _split_vocabulary(network)
 
@@ -52,13 +56,45 @@ class _Rows(meta_parallel.RowParallelLinear):
         return residual + super().forward(x)
 
 
+def _split_mlp(owner: nn.Layer, inner: int) -> None:
+    owner.gate_up, owner.down = _by_columns(owner.gate_up, [inner, inner]), _by_rows(owner.down)
+
+
+def _split_mixture(mixture: Mixture, config: ExpertsConfig) -> None:
+    """Each rank has a part of every expert, so all have the same work however tokens are routed."""
+    if mixture.shared is not None:
+        _split_mlp(mixture.shared, config.shared_width)
+    for name, inner in config.widths.items():
+        pool = getattr(mixture, name)
+        pool.enter = partial(mp_ops._c_identity, group=_group())
+        pool.leave = partial(mp_ops._mp_allreduce, group=_group())
+        _split_stack(pool.gate_up, 2, [inner, inner], pool.enter)
+        _split_stack(pool.down, 1, [inner], pool.enter)
+
+
+def _split_stack(layer: nn.Layer, axis: int, widths: Sequence[int], enter: Any) -> None:
+    if isinstance(layer, GroupedLora):
+        if axis == 2:
+            _split_outputs(layer)
+            layer.shared = lambda down, up: (enter(down), up)
+        else:
+            layer.lora_a = _split_each(layer.lora_a, axis)
+            layer.shared = lambda down, up: (down, enter(up))
+        layer = layer.base
+    layer.weight = _own_part(layer, layer.weight, axis, widths)
+
+
+def _split_outputs(layer: LoraLinear) -> None:
+    size = _group().nranks
+    layer.parts = {k: slice(s.start // size, s.stop // size) for k, s in layer.parts.items()}
+    layer.lora_b = _split_each(layer.lora_b, axis=layer.lora_b[0].ndim - 1)
+
+
 def _by_columns(layer: nn.Layer, widths: Sequence[int]) -> nn.Layer:
     """Each rank takes its share of each of the fused matrices, whose `widths` these are."""
     if isinstance(layer, LoraLinear):
-        size = _group().nranks
         layer.base = _by_columns(layer.base, widths)
-        layer.parts = {k: slice(s.start // size, s.stop // size) for k, s in layer.parts.items()}
-        layer.lora_b = _split_each(layer.lora_b, axis=1)
+        _split_outputs(layer)
         layer.exchange = partial(mp_ops._c_identity, group=_group())
         return layer
     split = _Columns(*layer.weight.shape, has_bias=layer.bias is not None, gather_output=False)
@@ -82,13 +118,14 @@ def _by_rows(layer: nn.Layer) -> nn.Layer:
 
 
 def _split_each(matrices: nn.ParameterList, axis: int) -> nn.ParameterList:
-    split = nn.ParameterList()
-    for whole in matrices:
-        shape = list(whole.shape)
-        shape[axis] //= _group().nranks
-        split.append(own := split.create_parameter(shape))
-        _take_part(own, whole, axis)
-    return split
+    return nn.ParameterList([_own_part(matrices, whole, axis) for whole in matrices])
+
+
+def _own_part(owner: nn.Layer, whole: Tensor, axis: int, widths: Sequence[int] = ()) -> Tensor:
+    shape = list(whole.shape)
+    shape[axis] //= _group().nranks
+    _take_part(own := owner.create_parameter(shape), whole, axis, widths)
+    return own
 
 
 def _split_vocabulary(network: Decoder) -> None:

@@ -4,6 +4,8 @@ import re
 
 from wenxin_appzoo.models.model import Model
 
+_BEFORE_THE_BLOCKS = ("network.embeddings.", "network.tower.", "network.resampler.")
+
 
 def share_of_rate(name: str, model: Model) -> float:
     """For the parameter `name`, under Wenxin's geometric decay and ERNIEKit's linear one."""
@@ -23,4 +25,4 @@ def _layers_from_top(name: str, model: Model) -> int:
         return blocks + 2 - model.config.num_sharing_layers
     if name.startswith("network.task_norm."):
         return 1
-    return blocks + 2 if name.startswith("network.embeddings.") else 0
+    return blocks + 2 if name.startswith(_BEFORE_THE_BLOCKS) else 0

@@ -26,7 +26,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
-from wenxin_appzoo.parallel.recompute import recompute_blocks
+from wenxin_appzoo.parallel.recompute import recompute_network
 from wenxin_appzoo.parallel.spread import Spread
 from wenxin_appzoo.training.interruption import Interruption
 from wenxin_appzoo.training.monitor import Monitor
@@ -90,7 +90,7 @@ class Trainer(Registrable):
         scale = self.state.loss_scale or {"value": self.optimization.init_loss_scaling}
         self.loss_scale = LossScale(**scale) if self.precision == "fp16" else None
         if options.is_recompute:
-            recompute_blocks(self.model.network.blocks)
+            recompute_network(self.model.network)
         for doubt in doubts_about(self.optimization, self.total):
             log.warning(doubt)
         self.add_references(checkpoint)
@@ -144,16 +144,23 @@ class Trainer(Registrable):
             counts = {name: sum(model.count(name, b) for b in batches) or 1 for name in terms}
             return paddle.add_n([term * (weight / counts[name]) for name, term in terms.items()])
 
+        def begin(number: int, batch: Examples, counts: bool) -> None:
+            self._seed(number)
+            if counts:
+                tokens, of_update = batch.lengths.sum(), sum(b.lengths.sum() for b in batches)
+                tally.routers.begin(batch, float(self.ranks.copies * scale * tokens / of_update))
+
         model.train()
         self._grade_dropout()
         micro_batches = []
         for number, rows in self.spread.share(update):
             batch = batches[0].take(np.arange(1)) if rows is None else batches[number]
-            begin = partial(self._seed, number)
-            micro_batches.append(MicroBatch(batch, partial(finish, batch, rows), begin))
+            starting = partial(begin, number, batch, rows is not None)
+            micro_batches.append(MicroBatch(batch, partial(finish, batch, rows), starting))
         self.spread.run(micro_batches)
         rate = learning_rate(self.optimization, self.state.step, self.total)
         norm = self.optimizer.step(rate, scale)
+        tally.routers.correct()
         self._handle_overflow(math.isfinite(norm))
         return {"learning_rate": rate, "grad_norm": norm}
 
@@ -171,10 +178,11 @@ class Trainer(Registrable):
             tally.add(self.model.loss(outputs, batch), outputs, batch, rows)
 
         self.model.eval()
-        for _ in self.spread.visit(data, batches_by_length(data.lengths, batching), note):
+        batches = batches_by_length(data.lengths, batching)
+        for _ in self.spread.visit(data, batches, note, tally.routers.begin):
             if self._interruption.agreed():
                 raise Interrupted
-        scores = tally.take()
+        scores = tally.take(in_full=True)
         self._observed[data.fingerprint()] = tally.taken
         return scores
 

@@ -27,6 +27,8 @@ def convert(conversion: Conversion) -> None:
         model = read_mcore(conversion, common)
     else:
         model = read_folder(conversion.load_ckpt_path)
+    if target == "mcore" and model.config.experts:
+        raise UserError("Megatron Core has no ERNIE mixture of experts. Save as another platform.")
     if common:
         common.require_fit(model.config)
     if conversion.vocab_size not in (None, model.config.vocab_size):

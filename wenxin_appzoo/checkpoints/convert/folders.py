@@ -15,6 +15,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.tokenizers import has_tokenizer
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_shapes import tensor_shapes
 
 
 def read_folder(name: str) -> StreamedModel:
@@ -31,7 +32,7 @@ def read_folder(name: str) -> StreamedModel:
     assert isinstance(stored, LazyTensors)
     stored = stored.as_stored()
     namings = () if saved.has_our_names else config.namings
-    tensors = find_tensors(config.shapes, stored, namings, saved.weights or saved.folder)
+    tensors = find_tensors(tensor_shapes(config), stored, namings, saved.weights or saved.folder)
     if config.tie_word_embeddings and "lm_head.weight" in stored:
         _require_tied(stored, tensors[EMBEDDING], saved.folder)
     if unused := _unused(stored, config):
@@ -57,7 +58,7 @@ def language_config(saved: SavedModel) -> DecoderConfig:
 
 
 def write_folder(model: StreamedModel, folder: Path, shard_bytes: int, *, for_paddle: bool) -> None:
-    hugging_face, paddle = model.config.namings
+    hugging_face, paddle, *_ = model.config.namings
     naming = paddle if for_paddle else hugging_face
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
@@ -69,7 +70,7 @@ def write_folder(model: StreamedModel, folder: Path, shard_bytes: int, *, for_pa
 
 
 def _unused(stored: Mapping[str, np.ndarray], config: DecoderConfig) -> list[str]:
-    ours = config.shapes
+    ours = tensor_shapes(config)
     found = (
         it.find(name, prefix) for it in config.namings for prefix in it.prefixes for name in ours
     )

@@ -44,22 +44,18 @@ class StreamedModel:
 
     @property
     def _is_ernie(self) -> bool:
-        return self.config.model_type == "ernie4_5"
+        return self.config.family.paddle_architecture is not None
 
     def _config_json(self, for_paddle: bool) -> dict[str, Any]:
-        config = self.config.to_json()
+        config = self.config.for_paddle() if for_paddle else self.config.to_json()
         dtype = name_of(self.tensors["network.blocks.0.attention_out.weight"]().dtype)
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
         config |= dict.fromkeys(keys, dtype)
         if not for_paddle:
             return config
-        # Paddle's libraries have other defaults, and do not know `rope_parameters`.
-        config = with_rope(config, self.config.rope) | {
-            "dtype": dtype,
-            "rms_norm_eps": self.config.rms_norm_eps,
-            "tie_word_embeddings": self.config.tie_word_embeddings,
-        }
-        return config | ({"architectures": ["Ernie4_5_ForCausalLM"]} if self._is_ernie else {})
+        return with_rope(config, self.config.rope) | {
+            "dtype": dtype
+        }  # They lack `rope_parameters`.
 
 
 def with_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:

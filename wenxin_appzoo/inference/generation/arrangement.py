@@ -9,8 +9,9 @@ import paddle
 from paddle import Tensor, nn
 
 from wenxin_appzoo.kernels.dense import linear_by_rows
+from wenxin_appzoo.kernels.grouped import grouped_by_rows
 from wenxin_appzoo.kernels.native import runs_natively
-from wenxin_appzoo.networks.blocks import Linear
+from wenxin_appzoo.networks.blocks import GroupedLinear, Linear
 from wenxin_appzoo.networks.decoder import Decoder
 
 
@@ -22,6 +23,9 @@ def arrange_for_generation(network: Decoder) -> None:
         for key, layer in list(parent.named_children()):
             if isinstance(layer, Linear):
                 setattr(parent, key, _Product(_narrowest(layer.weight.numpy().T), layer.bias))
+                layer.weight._clear_data()
+            elif isinstance(layer, GroupedLinear):
+                setattr(parent, key, _Products(_narrowest(layer.weight.numpy().swapaxes(1, 2))))
                 layer.weight._clear_data()
     table = _narrowest(network.embeddings["word"].weight.numpy())
     network.embeddings["word"] = _Lookup(table)
@@ -45,6 +49,15 @@ class _Product(nn.Layer):
         if self.bias is None:
             return linear_by_rows(x, self.rows, residual)
         return linear_by_rows(x, self.rows, self.bias if residual is None else residual + self.bias)
+
+
+class _Products(nn.Layer):
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.rows = rows
+
+    def forward(self, x: Tensor, groups: np.ndarray) -> Tensor:
+        return grouped_by_rows(x, self.rows, groups)
 
 
 class _Lookup(nn.Layer):

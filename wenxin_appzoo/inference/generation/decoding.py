@@ -1,15 +1,19 @@
 """Feeding tokens to a decoder with a cache: in the network itself, or in a static graph."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 import paddle
 
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.kernels.cache import Cache, Cached
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.sight import Sight
 
+Sights = Sequence[Sight | None]  # One for each sequence, or none at all.
 PROMPT_CHUNK = (
     512  # A graph holds the scores of its new tokens against all, so it gets few at once.
 )
@@ -26,14 +30,18 @@ class Decoding(Protocol):
 
 
 class DecoderRuntime:
-    def start(self, capacities: Sequence[int]) -> Decoding:
+    def see(self, prompt: Sequence[int], images: Sequence[np.ndarray]) -> Sight | None:
+        """A prompt's pictures, to pass on with each part of it and with each token of the reply."""
+        return None
+
+    def start(self, capacities: Sequence[int], sights: Sights = ()) -> Decoding:
         """Empty sequences that will hold at most so many tokens."""
         raise NotImplementedError
 
     def __call__(self, batch: Examples) -> np.ndarray:
         """The logits after each row. Its last token comes alone, which tests the cache."""
         rows = [row.tolist() for row in batch.rows("input_ids")]
-        decoding = self.start(batch.lengths.tolist())
+        decoding = self.start(batch.lengths.tolist(), list(map(self.see, rows, images_of(batch))))
         decoding.feed([row[:-1] for row in rows])
         return decoding.feed([row[-1:] for row in rows])
 
@@ -42,8 +50,15 @@ class EagerDecoder(DecoderRuntime):
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def start(self, capacities: Sequence[int]) -> Decoding:
-        return _EagerDecoding(self, [self.cache(capacity) for capacity in capacities])
+    def see(self, prompt: Sequence[int], images: Sequence[np.ndarray]) -> Sight | None:
+        if not images:
+            return None
+        model = self._model
+        look = cache(partial(model.network.look, images, model.assets.images))
+        return Sight.of([np.array(prompt)], [images], model.config.vision, look)
+
+    def start(self, capacities: Sequence[int], sights: Sights = ()) -> Decoding:
+        return _EagerDecoding(self, [self.cache(capacity) for capacity in capacities], sights)
 
     def cache(self, capacity: int) -> Cache:
         config = self._model.config
@@ -52,11 +67,20 @@ class EagerDecoder(DecoderRuntime):
         )
 
     @paddle.no_grad()
-    def feed(self, caches: Sequence[Cache], tokens: Sequence[Sequence[int]]) -> np.ndarray:
+    def feed(
+        self, caches: Sequence[Cache], tokens: Sequence[Sequence[int]], sights: Sights = ()
+    ) -> np.ndarray:
         """As `Decoding.feed`, for any set of sequences: each has a cache of its own."""
         counts = [len(row) for row in tokens]
+        parts = [
+            sight.between(own.length, own.length + count) if sight else Sight.blank(count)
+            for sight, own, count in (
+                zip(sights, caches, counts, strict=True) if any(sights) else ()
+            )
+        ]
         layout, last = Cached(caches, counts), np.cumsum(counts) - 1
-        hidden = self._model.states(np.concatenate(tokens), layout, last)
+        sight = Sight.joined(parts) if parts else None
+        hidden = self._model.states(np.concatenate(tokens), layout, last, sight)
         return self._model.network.logits(hidden).numpy()
 
 
@@ -64,19 +88,20 @@ class GraphDecoder(DecoderRuntime):
     def __init__(self, predictor: Any, config: DecoderConfig) -> None:
         self._predictor, self._config = predictor, config
 
-    def start(self, capacities: Sequence[int]) -> Decoding:
+    def start(self, capacities: Sequence[int], sights: Sights = ()) -> Decoding:
         return _GraphDecoding(self._predictor, self._config, len(capacities))
 
 
 class _EagerDecoding:
-    def __init__(self, decoder: EagerDecoder, caches: list[Cache]) -> None:
-        self._decoder, self._caches = decoder, caches
+    def __init__(self, decoder: EagerDecoder, caches: list[Cache], sights: Sights) -> None:
+        self._decoder, self._caches, self._sights = decoder, caches, sights or [None] * len(caches)
 
     def feed(self, tokens: Sequence[Sequence[int]]) -> np.ndarray:
-        return self._decoder.feed(self._caches, tokens)
+        return self._decoder.feed(self._caches, tokens, self._sights)
 
     def keep(self, rows: Sequence[int]) -> None:
         self._caches = [self._caches[row] for row in rows]
+        self._sights = [self._sights[row] for row in rows]
 
 
 class _GraphDecoding:

@@ -1,6 +1,8 @@
 """Choosing token after token for a batch of prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
@@ -16,10 +18,12 @@ def decode(
     prompts: list[list[int]],
     options: Generation,
     limit: int,
+    images: Sequence[Sequence[np.ndarray]] = (),
 ) -> Iterator[tuple[int, Reply, str]]:
     """For each token chosen: its prompt's index, the reply so far, and the text that it settled.
 
-    `limit` is for a prompt and its reply together. Finished rows leave the batch.
+    `limit` is for a prompt and its reply together. `images` has those of each prompt. Finished
+    rows leave the batch.
     """
     if (longest := max(map(len, prompts))) >= limit:
         raise UserError(
@@ -30,7 +34,8 @@ def decode(
     replies = [
         Reply(assets.tokenizer, options, ids, assets.end_ids, limit - len(ids)) for ids in prompts
     ]
-    decoding = runtime.start([min(len(ids) + options.max_new_tokens, limit) for ids in prompts])
+    capacities = [min(len(ids) + options.max_new_tokens, limit) for ids in prompts]
+    decoding = runtime.start(capacities, list(map(runtime.see, prompts, images)))
     running, tokens = list(range(len(prompts))), prompts
     while running:
         for index, logits in zip(running, decoding.feed(tokens), strict=True):

@@ -152,3 +152,19 @@ inline void matmul(const float* a, const void* b, const float* addend, float* c,
   multiply(product(static_cast<const float*>(b)), few,
            transpose_b ? multiply_by_dots<float> : multiply_streamed);
 }
+
+// Each of `count` groups has sizes[g] rows of a, and its own matrix of k x n in b.
+inline void grouped_matmul(const float* a, const char* b, float* c, const int64_t* sizes,
+                           Index count, Index k, Index n, bool transpose_b, bool bf16) {
+  Index bytes = k * n * (bf16 ? sizeof(Bf16) : sizeof(float));
+  for (Index g = 0, row = 0; g < count; row += sizes[g++])
+    matmul(a + row * k, b + g * bytes, nullptr, c + row * n, sizes[g], n, k, false, transpose_b, 0,
+           bf16);
+}
+
+// The gradient of those matrices. That of a group with no rows is zero.
+inline void grouped_outer(const float* a, const float* b, float* c, const int64_t* sizes,
+                          Index count, Index m, Index n) {
+  for (Index g = 0, row = 0; g < count; row += sizes[g++])
+    matmul(a + row * m, b + row * n, nullptr, c + g * m * n, m, n, sizes[g], true, false, 0, false);
+}

@@ -72,13 +72,10 @@ PyObject* bound(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<::name>, METH_FASTCALL, nullptr}
 PyMethodDef kernels[] = {
-    KERNEL(set_threads),   KERNEL(matmul),
-    KERNEL(attend),        KERNEL(attend_cached),
-    KERNEL(norm),          KERNEL(norm_backward),
-    KERNEL(gelu),          KERNEL(swiglu),
-    KERNEL(rotate),        KERNEL(dropout),
-    KERNEL(adamw),         KERNEL(squared_norm),
-    KERNEL(score_targets), {},
+    KERNEL(set_threads),   KERNEL(matmul),         KERNEL(attend),        KERNEL(attend_cached),
+    KERNEL(norm),          KERNEL(norm_backward),  KERNEL(gelu),          KERNEL(swiglu),
+    KERNEL(rotate),        KERNEL(dropout),        KERNEL(adamw),         KERNEL(squared_norm),
+    KERNEL(score_targets), KERNEL(grouped_matmul), KERNEL(grouped_outer), {},
 };
 
 // How many of the wider builds this processor can run: none, avx2, or also avx512.

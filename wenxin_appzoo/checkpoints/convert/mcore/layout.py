@@ -9,6 +9,7 @@ from wenxin_appzoo.checkpoints.convert.options import Conversion
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.networks import decoder_names
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_shapes import tensor_shapes
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -42,7 +43,7 @@ class Layout:
         last = len(self.depths) - 1
         blocks = [(chunk, n) for chunk, depth in enumerate(self.depths) for n in range(depth)]
         places = []
-        for name in config.shapes:
+        for name in tensor_shapes(config):
             chunk, local = 0 if name == EMBEDDING else last, name.split(".")
             if local[1] == "blocks":  # Each chunk counts its layers from 0.
                 chunk, number = blocks[int(local[2])]

@@ -16,6 +16,7 @@ from wenxin_appzoo.checkpoints.convert.options import Conversion
 from wenxin_appzoo.checkpoints.formats.floats import is_floating, name_of
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_shapes import tensor_shapes
 
 _ONE_CHECKPOINT = "Check that all files are from one checkpoint, and that the config is theirs."
 
@@ -59,7 +60,7 @@ def _require_stated_sizes(layout: Layout, flags: Conversion, folder: Path) -> No
 
 
 def _require_exactly(places: list[Place], checkpoint: Checkpoint, splitting: Splitting) -> None:
-    shapes = splitting.config.shapes
+    shapes = tensor_shapes(splitting.config)
     for stage, shards in enumerate(checkpoint.stages):
         wanted = {
             (place.key, place.theirs): splitting.piece_shape(place.ours, shapes[place.ours])

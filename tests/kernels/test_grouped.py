@@ -1,0 +1,45 @@
+"""Products by group, against one product for each row."""
+
+import numpy as np
+import paddle
+import pytest
+
+from tests.kernels.support import assert_agree, random
+from wenxin_appzoo.kernels.grouped import grouped_by_rows, grouped_linear
+
+GROUPS = [[1], [0, 3, 0, 0, 1], [300, 0, 25, 24], [0, 0, 70]]
+
+
+def row_by_row(x, weight, groups):
+    own = paddle.gather(weight, paddle.to_tensor(np.repeat(np.arange(len(groups)), groups)))
+    return paddle.matmul(x.unsqueeze(1), own).squeeze(1)
+
+
+@pytest.mark.parametrize("groups", map(np.array, GROUPS))
+def test_values_and_gradients(groups):
+    assert_agree(
+        lambda x, weight: grouped_linear(x, weight, groups),
+        lambda x, weight: row_by_row(x, weight, groups),
+        random(groups.sum(), 37),
+        random(len(groups), 37, 21),
+    )
+
+
+@pytest.mark.parametrize("groups", map(np.array, GROUPS))
+def test_weights_arranged_for_generation(compiled, groups):
+    x, bits = (
+        paddle.to_tensor(random(groups.sum(), 37)),
+        random(len(groups), 21, 37).view(np.uint32),
+    )
+    rows = (bits & 0xFFFF0000).view(np.float32)
+    expected = row_by_row(x, paddle.to_tensor(rows.swapaxes(1, 2).copy()), groups)
+    for held in (rows, (bits >> 16).astype(np.uint16)):
+        found = grouped_by_rows(x, paddle.to_tensor(held), groups)
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-4)
+
+
+def test_counts_that_do_not_fit_are_refused(compiled):
+    x, weight = paddle.zeros([4, 3]), paddle.zeros([2, 3, 5])
+    for groups in ([2, 3], [2, 1, 1]):
+        with pytest.raises(ValueError, match=r"Expected|Cannot multiply"):
+            grouped_linear(x, weight, np.array(groups))

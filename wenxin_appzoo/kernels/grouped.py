@@ -1,0 +1,63 @@
+"""Products of groups of rows, each with its own matrix. The cost follows the rows alone."""
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels.native import Backward, differentiable, kept, learns, runs_natively
+
+Groups = np.ndarray | None  # How many rows each has. None gives every row to every group.
+
+
+def grouped_linear(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    """`weight` is `[groups, in, out]`, and `x` has the groups' rows end to end.
+
+    A static graph knows no counts. There the result is `[groups, rows, out]`.
+    """
+    if groups is None:
+        return paddle.matmul(x, weight)
+    return (_grouped if runs_natively(x) else grouped_reference)(x, weight, groups)
+
+
+def grouped_reference(x: Tensor, weight: Tensor, groups: np.ndarray) -> Tensor:
+    # Indexing would give each matrix a gradient as large as the whole stack.
+    matrices = paddle.unbind(weight) if paddle.is_grad_enabled() and learns(weight) else weight
+    used = np.flatnonzero(groups).tolist()
+    parts = zip(paddle.split(x, groups[used].tolist()), used, strict=True)
+    return paddle.concat([paddle.matmul(rows, matrices[group]) for rows, group in parts])
+
+
+def grouped_by_rows(x: Tensor, rows: Tensor, groups: np.ndarray) -> Tensor:
+    """For compiled kernels alone. `rows` is `[groups, out, in]`, in fp32 or bf16."""
+    return _products(x, rows, groups, transposed=True)
+
+
+@differentiable
+def _grouped(x: Tensor, weight: Tensor, groups: np.ndarray) -> tuple[Tensor, Backward]:
+    to_x, inputs, shape = learns(x), kept(x) if learns(weight) else None, weight.shape
+
+    def to_weight(x: Tensor, dy: Tensor) -> Tensor:
+        gradient = native.empty(*shape)
+        native.library.grouped_outer(x, dy, gradient, paddle.to_tensor(groups, "int64"), *shape)
+        return gradient
+
+    def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            _products(dy, weight, groups, transposed=True) if to_x else None,
+            to_weight(inputs(), dy) if inputs else None,
+        )
+
+    return _products(x, weight, groups, transposed=False), backward
+
+
+def _products(x: Tensor, weight: Tensor, groups: np.ndarray, transposed: bool) -> Tensor:
+    (count, *sides), rows = weight.shape, int(groups.sum())
+    depth, width = reversed(sides) if transposed else sides
+    bf16 = transposed and weight.dtype == paddle.bfloat16
+    if count != len(groups) or not (bf16 or weight.dtype == paddle.float32):
+        raise ValueError(f"Cannot multiply {len(groups)} groups by {weight.dtype} {weight.shape}.")
+    native.require_shape(x, rows, depth)
+    y, sizes = native.empty(rows, width), paddle.to_tensor(groups, "int64")
+    native.library.grouped_matmul(x, weight, y, sizes, count, depth, width, transposed, bf16)
+    return y
