@@ -20,7 +20,7 @@ VL = {
     | {
         "vocab_size": 262,
         "max_position_embeddings": 256,
-        "moe_intermediate_size": [12, 6],
+        "moe_intermediate_size": [12, 8],
         "rope_parameters": {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [1, 1, 2]},
     },
     "vision_config": {

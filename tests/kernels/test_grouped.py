@@ -7,7 +7,7 @@ import pytest
 from tests.kernels.support import assert_agree, random
 from wenxin_appzoo.kernels.grouped import grouped_by_rows, grouped_linear
 
-GROUPS = [[1], [0, 3, 0, 0, 1], [300, 0, 25, 24], [0, 0, 70]]
+GROUPS = [np.array(sizes) for sizes in ([1], [0, 3, 0, 0, 1], [300, 0, 25, 24], [0, 0, 70])]
 
 
 def row_by_row(x, weight, groups):
@@ -15,7 +15,7 @@ def row_by_row(x, weight, groups):
     return paddle.matmul(x.unsqueeze(1), own).squeeze(1)
 
 
-@pytest.mark.parametrize("groups", map(np.array, GROUPS))
+@pytest.mark.parametrize("groups", GROUPS)
 def test_values_and_gradients(groups):
     assert_agree(
         lambda x, weight: grouped_linear(x, weight, groups),
@@ -25,7 +25,7 @@ def test_values_and_gradients(groups):
     )
 
 
-@pytest.mark.parametrize("groups", map(np.array, GROUPS))
+@pytest.mark.parametrize("groups", GROUPS)
 def test_weights_arranged_for_generation(compiled, groups):
     x, bits = (
         paddle.to_tensor(random(groups.sum(), 37)),

@@ -28,13 +28,13 @@ from wenxin_appzoo.networks.balance import Watch
 UNTIED = {"tie_word_embeddings": False}
 VARIANTS = {
     "experts": MOE,
-    "none shared, biases, own head": MOE | UNTIED | {"moe_num_shared_experts": 0, "use_bias": True},
+    "none shared, own head": MOE | UNTIED | {"moe_num_shared_experts": 0},
     "every other block": MOE
     | {"num_hidden_layers": 6, "moe_layer_interval": 2, "moe_layer_end_index": 4, "moe_k": 3},
     "vision": VL,
     "vision, biases, own head": VL
     | UNTIED
-    | {"text_config": VL["text_config"] | UNTIED | {"use_bias": True, "moe_num_shared_experts": 0}},
+    | {"text_config": VL["text_config"] | UNTIED | {"use_bias": True}},
 }
 
 
@@ -220,7 +220,7 @@ def test_the_routers_losses(here):
     oracle, ((ids, _), *_) = save_oracle("experts"), rows_for("experts")
     routers = [block.mlp.gate for block in oracle.model.layers[1:]]
     for router in routers:  # `transformers` counts picks without the correction.
-        router.moe_statics.e_score_correction_bias.zero_()
+        router.moe_statics.e_score_correction_bias.data.zero_()
     oracle.save_pretrained("theirs")
     ours, batch = our_model("theirs"), as_batch([(ids, [])])
     ours.network.watch = watch = Watch({"balance_loss": 3.0, "z_loss": 0.5, "orthogonal_loss": 7.0})

@@ -59,7 +59,7 @@ class LoraLinear(nn.Layer):
 class GroupedLora(LoraLinear):
     """Each expert has adapters of its own."""
 
-    # Where ranks split the experts, the factor that stays whole gets a part of its gradient on each.
+    # Ranks that split the experts each find a part of the gradient of the factor that is whole.
     shared: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
     def forward(self, x: Tensor, groups: Groups = None) -> Tensor:

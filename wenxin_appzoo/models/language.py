@@ -71,13 +71,13 @@ class LanguageModel(Model):
         return self.config.to_json()
 
     def _sight(self, batch: Examples, everywhere: bool = False) -> Sight | None:
-        if not (vision := self.config.vision):
+        if not (settings := self.assets.images):
             return None
-        images, side = images_of(batch), vision.patch_size * vision.spatial_merge_size
+        images, side = images_of(batch), settings.side
         # Without pictures, the tower looks at a blank one, whose features go unused.
         flat = [image for row in images for image in row] or [np.zeros((side, side, 3), np.uint8)]
-        look = partial(self.network.look, flat, self.assets.images)
-        return Sight.of(batch.rows("input_ids"), images, vision, look, everywhere)
+        look = partial(self.network.look, flat, settings)
+        return Sight.of(batch.rows("input_ids"), images, self.config.vision, look, everywhere)
 
 
 class Sft(LanguageModel):

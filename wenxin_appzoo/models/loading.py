@@ -155,10 +155,9 @@ def _frozen_tower_of(saved: SavedModel) -> bool:
 
 def _require_same_adapters(lora: Lora, frozen_tower: bool, saved: SavedModel) -> None:
     own = _lora_of(saved)
-    if (lora.rank, lora.scale, lora.targets) != (own.rank, own.scale, own.targets) or (
-        frozen_tower != _frozen_tower_of(saved)
-    ):
+    alike = (lora.rank, lora.scale, lora.targets) == (own.rank, own.scale, own.targets)
+    if not alike or frozen_tower != _frozen_tower_of(saved):
         raise UserError(
-            f"model.lora differs in rank, alpha or the layers that it adapts from the adapter in {saved.folder}. To "
+            f"model.lora differs in rank, alpha or layers from the adapter in {saved.folder}. To "
             "merge that one and train a new one on top, name the folder in model.pretrained."
         )

@@ -131,7 +131,7 @@ class DecoderConfig:
         return kept | types | ends | heads | {"architectures": [self.family.architecture]}
 
     def for_paddle(self) -> dict[str, Any]:
-        """`to_json`, for ERNIEKit and FastDeploy, whose defaults are not those of `transformers`."""
+        """`to_json` for ERNIEKit and FastDeploy, which have other defaults."""
         config = self.to_json()
         if self.vision:
             config = vision_config.flattened(config, self.vision)
@@ -162,7 +162,8 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
         if type(values.get(key)) is not int or values[key] < 1:
             raise UserError(f"{path}: '{key}' must be a whole number above 0.")
     rope = _rope(values, path)
-    for key, only in _ONLY_VALUE.items():
+    no_head_bias = {"use_bias": False} if family.architecture == _MOE else {}  # It would add one.
+    for key, only in (_ONLY_VALUE | no_head_bias).items():
         if (values | rope).get(key, only) != only:
             raise UserError(f"{path}: {key} = {(values | rope)[key]!r:.80} is not supported.")
     if others := [

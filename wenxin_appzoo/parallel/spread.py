@@ -70,7 +70,8 @@ class Spread:
     ) -> Iterator[int]:
         """Call `note(batch, rows, outputs)` once for each batch, on one rank, with no gradients.
 
-        `begin(batch)` comes before it, on each rank of that copy. Between rounds, all ranks yield the number of batches in the last.
+        `begin(batch)` comes before it, on each rank of that copy. Between rounds, all ranks yield
+        the number of batches in the last.
         """
 
         def finish(batch: Examples, rows: np.ndarray | None, outputs: Any) -> Tensor:

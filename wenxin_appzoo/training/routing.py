@@ -20,7 +20,7 @@ class Routers:
     def __init__(self, model: Model, ranks: Ranks) -> None:
         self._network, self._ranks = model.network, ranks
         has_experts = getattr(model.config, "experts", None)
-        self._options = getattr(model.options, "experts", None) if has_experts else None
+        self._options: Any = getattr(model.options, "experts", None) if has_experts else None
         self._watches: list[tuple[int, Watch]] = []
         self._corrected = 0
 
