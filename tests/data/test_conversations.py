@@ -296,8 +296,9 @@ CALLING = [{"role": "user", "content": "weather"}, {"role": "assistant", "tool_c
         ({"messages": [{"role": "usr", "content": "Q"}]}, "role is 'usr'"),
         ({"messages": []}, "no user's turn"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "read it with DpoReader"),
-        (chat([{"type": "image_url"}], "A"), "is not text"),
-        (chat("Q", "A", images=["cat.png"]), "'images' cannot be used"),
+        (chat([{"type": "input_audio"}], "A"), "is not text"),
+        (chat([{"type": "image_url"}], "A"), "cannot see pictures"),
+        (chat("Q", "A", images=["cat.png"]), "cannot see pictures"),
         (chat("Q\ud83d", "A"), "half of an emoji"),
         (chat("Q", "A<end>"), "a reply holds <end>"),
         (chat("Q", "A", tools="{"), "tools must be JSON"),
@@ -486,7 +487,8 @@ def test_a_prompt_is_never_clipped(assets):
 
 def test_a_trained_model_keeps_no_settings_of_its_data():
     reader = reader_of("data", max_seq_len=9, packing=True, chat_template="x", rows_per_epoch=1)
-    assert reader.settings()["config"] == {"newline_before_input": True}  # Prompts need that one.
+    needed_for_prompts = {"newline_before_input", "min_pixels", "max_pixels", "image_field"}
+    assert reader.settings()["config"].keys() == needed_for_prompts
 
 
 def mixture(*weights):

@@ -11,7 +11,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import wenxin_appzoo as wenxin
+from tests.experts import VL, write_experts
 from tests.language import FACTS, write_rows
+from tests.pictures import question, shape
 from tests.servers import started
 from tests.support import read, reviews, write
 
@@ -193,3 +195,29 @@ def test_from_an_uploaded_config_to_a_chat_in_chinese(visit, ui):
     [server] = [c for c in psutil.Process(ui.process.pid).children() if "serve" in c.cmdline()]
     ui.process.send_signal(signal.SIGHUP)
     assert ui.process.wait(60) == 0 and not server.is_running()
+
+
+def test_a_chat_about_an_uploaded_picture(visit):
+    model = write_experts(Path("workspace/models/seer"), VL, tie_word_embeddings=False)
+    shape("red").save("red.png")
+    page = visit("en-GB")
+    press(page, "Try", "tab")
+    choose(page, "Model to try", "models/seer")
+    press(page, "Load")
+    page.get_by_label("number input for max_new_tokens").fill("12")
+
+    def send(path):
+        page.locator("#pictures input[type=file]").set_input_files(path)
+        expect(page.locator("#pictures .file-preview")).to_be_visible()
+        field(page, "Message").fill("Colour?")
+        field(page, "Message").press("Enter")
+
+    send("red.png")
+    expected = wenxin.load(model).generate([question("red.png")], max_new_tokens=12)
+    expect(page.get_by_test_id("bot")).to_have_text(expected)
+    expect(page.get_by_test_id("user").locator("img")).to_have_js_property(
+        "naturalWidth", shape("red").width
+    )
+    look(page, "pictures")
+    send(write("text.png", "no picture"))
+    expect(page.get_by_text("text.png is damaged")).to_be_visible()

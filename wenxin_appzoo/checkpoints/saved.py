@@ -19,6 +19,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.images import ImageSettings
+from wenxin_appzoo.data.images.processor_files import read_processor, write_processor
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.data.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
@@ -153,14 +154,15 @@ class SavedModel:
         if not isinstance(network, DecoderConfig):
             return replace(assets, takes_pairs=network.type_vocab_size != 1)
         own = tokenizer.settings.get("chat_template")
-        template = ChatTemplate(tokenizer, getattr(config, "chat_template", None))
+        images = self._image_settings(network.vision).limited_by(config) if network.vision else None
+        template = ChatTemplate(tokenizer, getattr(config, "chat_template", None), images)
         if self.manifest and tokenizer.settings["chat_template"] != own:
             log.warning(f"config.chat_template is not the one that {self.folder} was trained with.")
         companions = (self.folder / name for name in _TOKENIZER_COMPANIONS if not vocab_path)
         return replace(
             assets,
             template=template,
-            images=_image_settings(network.vision) if network.vision else None,
+            images=images,
             end_ids=template.end_ids | network.end_ids,
             end_target=tokenizer.eos_id if network.family.ends_replies_with_eos else None,
             companions={path.name: path.read_bytes() for path in companions if path.is_file()},
@@ -181,15 +183,15 @@ class SavedModel:
     def described_by(self, config_path: Path | None) -> "SavedModel":
         return replace(self, stated_config=config_path) if config_path else self
 
-
-def _image_settings(vision: VisionConfig) -> ImageSettings:
-    return ImageSettings(
-        patch_size=vision.patch_size,
-        merge_size=vision.spatial_merge_size,
-        token_id=vision.image_token_id,
-        start_id=vision.image_start_token_id,
-        end_id=vision.image_end_token_id,
-    )
+    def _image_settings(self, vision: VisionConfig) -> ImageSettings:
+        usual = ImageSettings(
+            patch_size=vision.patch_size,
+            merge_size=vision.spatial_merge_size,
+            token_id=vision.image_token_id,
+            start_id=vision.image_start_token_id,
+            end_id=vision.image_end_token_id,
+        )
+        return read_processor(self.folder, usual)
 
 
 def find_model(name: str | Path, *, weights: bool = True, to_run: bool = False) -> SavedModel:
@@ -229,5 +231,7 @@ def write_description(
     manifest.write(folder)
     write_json(folder / "config.json", network.to_json())
     assets.tokenizer.save(folder)
+    if assets.images:
+        write_processor(folder, assets.images)
     for name, content in assets.companions.items():
         (folder / name).write_bytes(content)

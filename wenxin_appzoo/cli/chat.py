@@ -1,4 +1,7 @@
-"""Talk to a model in the terminal. `clear` forgets the conversation; `exit` or Ctrl-D leaves."""
+"""Talk to a model in the terminal. `clear` forgets the conversation; `exit` or Ctrl-D leaves.
+
+`/image PATH` attaches a picture to the next message.
+"""
 
 import argparse
 import os
@@ -13,6 +16,8 @@ from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.deployment import is_config, load_chat
+from wenxin_appzoo.data.images.picture import naming
+from wenxin_appzoo.data.images.sources import image_part, locate, read_source
 from wenxin_appzoo.inference.generation.options import Generation
 
 
@@ -36,11 +41,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     messages = opening
+    attached: list[dict[str, Any]] = []
     while (line := _ask()) not in (None, "exit"):
         if line == "clear":
-            messages = opening
+            messages, attached = opening, []
+        elif line.startswith("/image "):
+            attached += _picture(line.removeprefix("/image ").strip(" '\""))
         elif line:
-            turns = [*messages, {"role": "user", "content": line}]
+            content = [*attached, {"type": "text", "text": line}] if attached else line
+            turns, attached = [*messages, {"role": "user", "content": content}], []
             if (reply := _answer(model, turns)).strip():
                 messages = [*turns, {"role": "assistant", "content": reply}]
 
@@ -66,6 +75,16 @@ def _client(arguments: argparse.Namespace, url: str, name: str | None, settings:
 
     checked(Generation, settings, "generation")
     return Client(url, arguments.api_key or os.environ.get("WENXIN_API_KEY"), name, settings)
+
+
+def _picture(path: str) -> list[dict[str, Any]]:
+    """Its content goes in the message, since a server opens no path."""
+    try:
+        with naming(path):
+            return [image_part(read_source(locate(path)))]
+    except ValueError as error:
+        print(f"error: {error}.", file=sys.stderr)
+        return []
 
 
 def _ask() -> str | None:

@@ -154,6 +154,7 @@ FIELDS = Registry(
     TextField=_built_in("data.fields", "TextField"),
     LabelField=_built_in("data.fields", "LabelField"),
     NumberField=_built_in("data.fields", "NumberField"),
+    ImageField=_built_in("data.images.field", "ImageField"),
     UnusedField=_built_in("data.fields", "UnusedField"),
 )
 MODELS = Registry(

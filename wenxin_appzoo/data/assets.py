@@ -1,6 +1,6 @@
 """What ties data to one model."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
@@ -39,4 +39,5 @@ class Assets:
             self.labels.names,
             self.labels.stated,
             self.end_target,
+            self.images and asdict(self.images),
         ]

@@ -14,7 +14,10 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 
 _INDEX = "columns.json"
-_NARROW = {"token_type_ids": np.int8, "pixels": np.uint8}
+_BYTES = ("pixels", "pictures", "picture_sources")
+_NARROW = {"token_type_ids": np.int8, **dict.fromkeys(_BYTES, np.uint8)}
+_NOT_CONTENT = "picture_sources"  # A folder of pictures may move.
+_LONG_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class _Ragged:
 
     def take(self, rows: np.ndarray) -> "_Ragged":
         lengths = self.lengths[rows]
+        if lengths.sum() > _LONG_ROW * len(rows):  # An index for each value would dwarf them.
+            spans = zip(self.starts[rows], lengths, strict=True)
+            return _Ragged(np.concatenate([self.values[a : a + n] for a, n in spans]), lengths)
         places = np.repeat(self.starts[rows], lengths) + positions(lengths)
         return _Ragged(self.values[places], lengths)
 
@@ -130,7 +136,8 @@ class _Digest:
         self._hashes: dict[tuple[str, int], Any] = {}
 
     def add(self, part: Examples) -> "_Digest":
-        for name, column in part._columns.items():
+        for name in part._columns.keys() - {_NOT_CONTENT}:
+            column = part._columns[name]
             for index, array in enumerate((column.values, column.lengths)):
                 self._hashes.setdefault((name, index), sha256()).update(array.data)
         return self

@@ -38,6 +38,11 @@ class NumberFieldOptions(FieldOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageFieldOptions(FieldOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnusedFieldOptions(FieldOptions):
     pass
 
@@ -166,6 +171,15 @@ class ConversationConfig(MixtureConfig):
     newline_before_input: bool = option(
         True, "Alpaca: false joins `instruction` and `input` with nothing, as ERNIEKit does."
     )
+    min_pixels: int | None = option(
+        None, "A picture with fewer pixels is scaled up. Unset: as the model says.", minimum=1
+    )
+    max_pixels: int | None = option(
+        None,
+        "A picture with more pixels is scaled down; 784 make a token. Unset: as the model says.",
+        minimum=1,
+    )
+    image_field: str = option("ImageField", "The type of the Field that opens each picture.")
 
 
 @dataclass(frozen=True, kw_only=True)

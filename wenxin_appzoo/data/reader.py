@@ -20,6 +20,7 @@ from wenxin_appzoo.data.report import DataReport
 from wenxin_appzoo.data.tables import data_files
 
 _CHUNK_ROWS = 4096
+_CHUNK_ROWS_WITH_PICTURES = 32  # Each may hold megabytes, and takes long to check.
 
 
 class NothingToLearn(ValueError):
@@ -113,7 +114,8 @@ class Reader(Registrable):
             report = DataReport()
 
             def parts() -> Iterator[Examples]:
-                chunks = in_chunks(self.records(), _CHUNK_ROWS)
+                size = _CHUNK_ROWS_WITH_PICTURES if assets.images else _CHUNK_ROWS
+                chunks = in_chunks(self.records(), size)
                 for part, counted in map_in_parallel(
                     partial(self.encode_chunk, assets=assets), chunks
                 ):
@@ -127,7 +129,7 @@ class Reader(Registrable):
             return Examples.open(folder), DataReport.read_from(folder)
 
         self._stamps_at_load = self._stamps()
-        key = self.cache_key("examples", assets.describe())
+        key = self.cache_key("examples", assets.describe(), self.dependencies(assets))
         examples, self.report = cached(key, encode_into, read_back)
         self.report.announce(self.name, self.options.config, self.predicting)
         return examples
@@ -167,6 +169,10 @@ class Reader(Registrable):
         options = asdict(self.options)
         options["config"] = {k: v for k, v in options["config"].items() if k not in BATCHING_KEYS}
         return key_of([purpose, type(self).__name__, options, self._content])
+
+    def dependencies(self, assets: Assets) -> Any:
+        """For the cache's key: the state of other files that the rows name."""
+        return None
 
     def parts(self) -> list[object]:
         """The registered objects that take part in encoding."""

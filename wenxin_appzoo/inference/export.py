@@ -13,6 +13,7 @@ from wenxin_appzoo.common.files import atomic_folder
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import pictures_of
 from wenxin_appzoo.inference.graph import write_graph, write_onnx
 from wenxin_appzoo.inference.layouts import write_layout, write_peft
 from wenxin_appzoo.inference.options import SHARD_GB
@@ -66,13 +67,20 @@ def export_model(
 def _batches_to_check(model: Model, rows: Examples | None, format: str) -> list[Examples]:
     """Batches of several sizes and lengths show that no shape was fixed while tracing."""
     pairs = getattr(model.config, "type_vocab_size", 0) > 1
+    pictured = _shortest_with_pictures(rows) if rows else []
     if rows and model.config.kind == "decoder":
         clipped = (ids[-_DECODER_TOKENS_CHECKED:] for ids in rows.rows("input_ids"))
         rows = Examples.of([{"input_ids": np.resize(ids, max(2, len(ids)))} for ids in clipped])
     real = [rows, rows.take(np.arange(1))] if rows else []
     # Rotary positions in 16 bits go wrong only far in, so TensorRT must be tried on a long row.
     long = [LONG_PROBE] if model.config.kind == "decoder" and format == "paddle" else []
-    return [synthetic_rows(model.assets, _PROBE_LENGTHS + long, pairs), *real]
+    return [synthetic_rows(model.assets, _PROBE_LENGTHS + long, pairs), *real, *pictured]
+
+
+def _shortest_with_pictures(rows: Examples) -> list[Examples]:
+    """Whole, since the other rows are clipped and so lose their pictures."""
+    found = np.flatnonzero(list(map(bool, pictures_of(rows))))
+    return [rows.take(found[[rows.lengths[found].argmin()]])] if len(found) else []
 
 
 def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float) -> Manifest:

@@ -21,6 +21,8 @@ SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 VOCABULARIES = (
     "tokenizer.json",

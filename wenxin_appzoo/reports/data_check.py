@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 
 import numpy as np
 
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.corpora.windows import Windows
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import pictures_of
 from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.reports.token_text import readable
 
 _SHOWN = 3
 _PERCENTILES = (0, 50, 90, 99, 100)
@@ -26,7 +28,8 @@ class Split:
     @cached_property
     def keys(self) -> np.ndarray:
         """Equal for rows that the model sees alike: after tokenising and truncating."""
-        digests = b"".join(_digest(ids) for ids in self.examples.each("input_ids"))
+        rows = zip(self.examples.each("input_ids"), _pictures(self.examples), strict=True)
+        digests = b"".join(_digest(ids, pictures) for ids, pictures in rows)
         return np.frombuffer(digests, np.uint64)
 
     @cached_property
@@ -49,7 +52,12 @@ def describe(splits: Mapping[str, Split], assets: Assets) -> str:
         if isinstance(split.examples, Windows):
             facts, examples = list(_corpus(split)), _windows(split.examples, assets)
         else:
-            facts = [*_counts(split), *_labels(split, assets), *_repeats(split)]
+            facts = [
+                *_counts(split),
+                *_picture_counts(split, assets),
+                *_labels(split, assets),
+                *_repeats(split),
+            ]
             if name in ("dev_reader", "test_reader") and "train_reader" in splits:
                 facts.append(("Also in train", _shared(split, splits["train_reader"])))
             examples = _examples(split, assets)
@@ -82,6 +90,14 @@ def _counts(split: Split) -> Iterator[tuple[str, str]]:
         yield "Learned tokens", _share(int((split.examples["targets"] >= 0).sum()), report.tokens)
 
 
+def _picture_counts(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
+    if assets.images:
+        counts = [len(row) for row in pictures_of(split.examples)]
+        tokens = int((split.examples["input_ids"] == assets.images.token_id).sum())
+        yield "Pictures", f"{sum(counts)}, in {np.count_nonzero(counts)} rows"
+        yield "Picture tokens", _share(tokens, split.reader.report.tokens)
+
+
 def _labels(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
     if "label" in split.examples.names:
         counts = np.bincount(split.examples["label"], minlength=len(assets.labels)).tolist()
@@ -106,11 +122,12 @@ def _reversed_pairs(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """Rows that prefer what an earlier row rejected, and those earlier rows."""
     seen: dict[bytes, int] = {}
     found = []
-    rows = zip(*map(examples.each, ("input_ids", "targets", "parts")), strict=True)
-    for row, (ids, targets, (shared, chosen, _)) in enumerate(rows):
-        prompt, first, second = map(
-            _digest, (ids[: shared + 1], *np.split(targets[shared:], [chosen]))
-        )
+    rows = zip(
+        *map(examples.each, ("input_ids", "targets", "parts")), _pictures(examples), strict=True
+    )
+    for row, (ids, targets, (shared, chosen, _), pictures) in enumerate(rows):
+        prompt = _digest(ids[: shared + 1], pictures)
+        first, second = map(_digest, np.split(targets[shared:], [chosen]))
         if prompt + second + first in seen:
             found.append((row, seen[prompt + second + first]))
         seen.setdefault(prompt + first + second, row)
@@ -137,9 +154,7 @@ def _examples(split: Split, assets: Assets) -> Iterator[str]:
     for row, place in zip(rows, split.places(rows), strict=True):
         example = split.examples.take(rows[row : row + 1])
         text = (
-            _marked(example, assets)
-            if learns
-            else _shown(assets.tokenizer.decode(example["input_ids"]))
+            _marked(example, assets) if learns else _shown(readable(example["input_ids"], assets))
         )
         label = (
             f"  ->  {assets.labels.names[example['label'][0]]}" if "label" in example.names else ""
@@ -165,7 +180,7 @@ def _marked_stretch(ids: np.ndarray, targets: np.ndarray, assets: Assets, openin
     tokens = [(ids[0], False)] * opening + list(zip(following, targets >= 0, strict=True))
     pieces = []
     for learned, run in groupby(tokens, key=lambda token: token[1]):
-        text = _shown(assets.tokenizer.decode([int(token) for token, _ in run]))
+        text = _shown(readable((token for token, _ in run), assets))
         pieces.append(f"⟦{text}⟧" if learned else text)
     return "".join(pieces)
 
@@ -181,5 +196,12 @@ def _share(count: int, total: int) -> str:
     return f"{count} ({count / total:.1%})" if count else "0"
 
 
-def _digest(values: np.ndarray) -> bytes:
-    return blake2b(values.tobytes(), digest_size=8).digest()
+def _pictures(examples: Examples) -> Iterator[bytes]:
+    """For each row, what tells its pictures from others that have as many tokens."""
+    if "pictures" not in examples.names:
+        return repeat(b"", len(examples))
+    return (row.tobytes() for row in examples.each("pictures"))
+
+
+def _digest(values: np.ndarray, pictures: bytes = b"") -> bytes:
+    return blake2b(values.tobytes() + pictures, digest_size=8).digest()

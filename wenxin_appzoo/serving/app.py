@@ -28,15 +28,16 @@ def create_app(service: Service, limits: Limits, api_key: str | None) -> FastAPI
             message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
 
-    def endpoint(handler: Handler) -> Callable[[], Awaitable[Response]]:
+    def endpoint(handler: Handler, most_kb: int) -> Callable[[], Awaitable[Response]]:
         async def respond() -> Response:
-            return Exchange(handler, service.engine, service.metrics, limits.max_body_kb << 10)
+            return Exchange(handler, service.engine, service.metrics, most_kb << 10)
 
         return respond
 
     guarded = APIRouter(dependencies=[Depends(require_key)])
     for path, handler in service.handlers.items():
-        guarded.post(path)(endpoint(handler))
+        for_pictures = limits.max_pictures_kb if path == service.picture_route else 0
+        guarded.post(path)(endpoint(handler, limits.max_body_kb + for_pictures))
 
     @guarded.get("/v1/models")
     async def models() -> Response:

@@ -1,5 +1,6 @@
 """Continuous batching: at each step, every reply in progress gains one token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
 from wenxin_appzoo.inference.generation.sampling import Sampler
 from wenxin_appzoo.kernels.cache import Cache
+from wenxin_appzoo.networks.sight import Sight
 from wenxin_appzoo.serving.engine import Engine, Job
 from wenxin_appzoo.serving.options import Limits
 
@@ -28,12 +30,20 @@ class Token:
 class Continuation(Job):
     """One reply to one prompt. It shares nothing with others, random state included."""
 
-    def __init__(self, assets: Assets, prompt: list[int], options: Generation) -> None:
+    def __init__(
+        self,
+        assets: Assets,
+        prompt: list[int],
+        options: Generation,
+        images: Sequence[np.ndarray] = (),
+    ) -> None:
         room = options.max_new_tokens
         self.prompt, self.longest = prompt, len(prompt) + room
         self.sampler = Sampler(options, prompt)
         self.reply = Reply(assets.tokenizer, options, prompt, assets.end_ids, room)
+        self.images = images
         self.cache: Cache | None = None
+        self.sight: Sight | None = None
 
 
 class GenerationEngine(Engine[Continuation]):
@@ -48,15 +58,18 @@ class GenerationEngine(Engine[Continuation]):
                 budget -= self._read_prompt(job)
         if replying:
             caches = [self._cache_with_room(job) for job in replying]
-            logits = self._decoder.feed(caches, [job.reply.tokens[-1:] for job in replying])
+            tokens = [job.reply.tokens[-1:] for job in replying]
+            logits = self._decoder.feed(caches, tokens, [job.sight for job in replying])
             for job, row in zip(replying, logits, strict=True):
                 self._extend(job, row)
 
     def _read_prompt(self, job: Continuation) -> int:
         """Alone and in fixed chunks, so that the rounding never depends on other requests."""
+        if job.cache is None:
+            job.sight = self._decoder.see(job.prompt, job.images)
         cache = self._cache_with_room(job)
         chunk = job.prompt[cache.length : cache.length + _PROMPT_CHUNK]
-        [logits] = self._decoder.feed([cache], [chunk])
+        [logits] = self._decoder.feed([cache], [chunk], [job.sight])
         if cache.length == len(job.prompt):
             self._extend(job, logits)
         return len(chunk)
@@ -75,7 +88,7 @@ class GenerationEngine(Engine[Continuation]):
             self.fail([job], error)
             return
         if token.finish_reason:
-            job.cache = None
+            job.cache = job.sight = None
             self.finish(job, token)
         else:
             job.send(token)

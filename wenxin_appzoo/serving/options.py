@@ -17,3 +17,5 @@ class Limits:
         minimum=2,
     )
     max_body_kb: int = option(2048, "The size of a request; beyond that is 413.", minimum=1)
+    max_pictures_kb: int = option(32768, "How much more a chat's pictures may take.", minimum=0)
+    max_megapixels: int = option(80, "Of a request's pictures together, as sent.", minimum=1)

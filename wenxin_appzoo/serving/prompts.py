@@ -1,13 +1,17 @@
 """From a request's body to the replies that it asks for."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.turns import Conversation, read_tools, read_turns
+from wenxin_appzoo.data.images import Picture
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.serving.batching import Continuation
 from wenxin_appzoo.serving.errors import ApiError
+from wenxin_appzoo.serving.pictures import PictureGate, require_plain_pictures
 from wenxin_appzoo.serving.requests import ChatBody, CompletionBody, GenerationBody
 from wenxin_appzoo.serving.tool_calls import CallFormat, CallReader
 
@@ -35,24 +39,25 @@ class Order:
 class Prompter:
     """`defaults` are the keys of `inference.generation` that the server was started with."""
 
-    def __init__(self, assets: Assets, context: int, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, assets: Assets, context: int, defaults: dict[str, Any], pictures: PictureGate
+    ) -> None:
         assert assets.template
         self._assets, self._template, self._context = assets, assets.template, context
         self._defaults = {"temperature": 1.0, **defaults}  # OpenAI's.
+        self._pictures = pictures
         self._call_format = CallFormat.of(assets.template)
 
-    def chat(self, body: ChatBody) -> Order:
+    def chat(self, body: ChatBody, body_bytes: int) -> Order:
         stated = {most for most in (body.max_tokens, body.max_completion_tokens) if most}
         if len(stated) > 1:
             message = "max_tokens and max_completion_tokens differ. Send one of them."
             raise ApiError(400, message, param="max_tokens")
-        try:
-            conversation = _conversation(body)
+        with _blaming_messages():
+            conversation = self._pictures.opened(_conversation(body), body_bytes)
             prompt = self._template.encode_prompt(conversation)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"'messages' cannot be used: {error}.", param="messages") from None
         most = stated.pop() if stated else self._defaults.get("max_new_tokens", self._context)
-        choices = self._choices(body, prompt, most, "messages")
+        choices = self._choices(body, prompt, most, "messages", conversation.pictures)
         names = {tool["function"]["name"] for tool in conversation.tools}
         if names and body.tool_choice == "auto":
             if self._call_format is None:
@@ -88,7 +93,12 @@ class Prompter:
         return prompt
 
     def _choices(
-        self, body: GenerationBody, prompt: list[int], most: int, key: str
+        self,
+        body: GenerationBody,
+        prompt: list[int],
+        most: int,
+        key: str,
+        pictures: Sequence[Picture] = (),
     ) -> list[Choice]:
         if len(prompt) >= self._context:
             raise ApiError(
@@ -98,6 +108,8 @@ class Prompter:
                 param=key,
                 code="context_length_exceeded",
             )
+        with _blaming_messages():
+            images = [picture.pixels() for picture in pictures]
         settings = self._defaults | body.model_dump(
             include=set(Generation.__dataclass_fields__), exclude_none=True
         )
@@ -107,7 +119,7 @@ class Prompter:
         seed = settings.pop("seed", None)
         seeds = [None if seed is None else (seed + index) % 2**64 for index in range(body.n)]
         return [
-            Choice(Continuation(self._assets, prompt, Generation(**settings, seed=seed)))
+            Choice(Continuation(self._assets, prompt, Generation(**settings, seed=seed), images))
             for seed in seeds
         ]
 
@@ -117,12 +129,21 @@ def prompts_of(body: CompletionBody) -> list[Any]:
     return [body.prompt] if is_one else list(body.prompt)
 
 
+@contextmanager
+def _blaming_messages() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"'messages' cannot be used: {error}.", param="messages") from None
+
+
 def _conversation(body: ChatBody) -> Conversation:
     for index, message in enumerate(body.messages):
         if unknown := [key for key, value in message.items() if value and key not in _MESSAGE_KEYS]:
             raise ValueError(f"message {index} has '{unknown[0]:.40}', which is not supported")
         if all(message.get(key) is None for key in ("content", "tool_calls", "function_call")):
             raise ValueError(f"message {index} has no 'content'")
+        require_plain_pictures(message.get("content"))
     turns = [each for each in read_turns(body.messages) if each.role != "system" or not each.blank]
     if not turns:
         raise ValueError("there is nothing to reply to")

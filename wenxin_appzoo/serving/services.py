@@ -5,6 +5,7 @@ from asyncio import to_thread
 from collections.abc import AsyncIterator
 from typing import Any
 
+from wenxin_appzoo.data.images.field import image_field
 from wenxin_appzoo.inference.generation.inference import GenerationInference
 from wenxin_appzoo.inference.inference import Inference
 from wenxin_appzoo.serving.answers import Answer, ChatAnswer, Tokens
@@ -15,6 +16,7 @@ from wenxin_appzoo.serving.errors import ApiError
 from wenxin_appzoo.serving.exchange import Exchange, Handler, Json
 from wenxin_appzoo.serving.metrics import Metrics
 from wenxin_appzoo.serving.options import Limits
+from wenxin_appzoo.serving.pictures import PictureGate
 from wenxin_appzoo.serving.prompts import Order, Prompter, prompts_of
 from wenxin_appzoo.serving.requests import (
     B,
@@ -31,6 +33,7 @@ class Service:
 
     handlers: dict[str, Handler]
     facts: Json
+    picture_route: str | None = None
 
     def __init__(self, name: str, engine: Engine[Any]) -> None:
         self.name, self.engine, self.metrics = name, engine, Metrics(engine)
@@ -51,14 +54,17 @@ class GenerationService(Service):
         self, name: str, model: GenerationInference, limits: Limits, context: int, defaults: Json
     ) -> None:
         super().__init__(name, GenerationEngine(model.runtime, limits))
-        self._prompter = Prompter(model.assets, context, defaults)
+        pictures = PictureGate(image_field(model.reader.options.config), model.assets, limits)
+        self._prompter = Prompter(model.assets, context, defaults, pictures)
         self.handlers = {"/v1/chat/completions": self._chat, "/v1/completions": self._complete}
         self.facts = {"task": "generate", "max_model_len": context}
+        if model.assets.images:
+            self.picture_route, self.facts["sees"] = "/v1/chat/completions", True
 
     async def _chat(self, exchange: Exchange, content: bytes) -> Json | AsyncIterator[Json]:
         body = self._parse(ChatBody, content)
         self.engine.require_room(body.n)  # Before the work of tokenising.
-        order = await to_thread(self._prompter.chat, body)
+        order = await to_thread(self._prompter.chat, body, len(content))
         return await self._answer(exchange, body, order, ChatAnswer(self.name, order))
 
     async def _complete(self, exchange: Exchange, content: bytes) -> Json | AsyncIterator[Json]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import psutil
 
 from wenxin_appzoo.common.files import read_json, write_json
+from wenxin_appzoo.data.images.sources import ROOT_VARIABLE
 
 State = Literal["none", "running", "stopping", "stopped", "finished", "failed"]
 _LOG_BYTES = 16_000
@@ -31,6 +32,7 @@ class Job:
     kind: str
 
     def start(self, arguments: list[str], cwd: Path, **variables: str) -> "subprocess.Popen[bytes]":
+        """The rows of an uploaded file can name no picture outside `cwd`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._file("out").open("wb") as results, self._file("log").open("ab") as log:
             log.write(f"$ {as_typed(arguments)}\n".encode())
@@ -38,7 +40,7 @@ class Job:
             child = subprocess.Popen(
                 [sys.executable, "-c", _WENXIN, *arguments],
                 cwd=cwd,
-                env=os.environ | {"PYTHONIOENCODING": "utf-8"} | variables,
+                env=os.environ | {"PYTHONIOENCODING": "utf-8", ROOT_VARIABLE: str(cwd)} | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=results,
                 stderr=log,

@@ -7,12 +7,13 @@ from typing import Any
 import gradio as gr
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.webui.attachments import PICTURE_SUFFIXES, Attachment, attachment
 from wenxin_appzoo.webui.language import Translate
 from wenxin_appzoo.webui.trial import Trial
 from wenxin_appzoo.webui.widgets import QUIETLY, console, explained
 from wenxin_appzoo.webui.workspace import Workspace
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]  # Each also has the HTML that shows it, as "shown".
 
 
 class TryPage:
@@ -37,7 +38,7 @@ class TryPage:
 
         self.views = [
             *(self._status, self._loaded, self._classifier, self._talker),
-            *(self._second, self._classes, self._messages, self._chat),
+            *(self._second, self._classes, self._messages, self._chat, self._pictures),
         ]
         tab.select(self.select, self.model, self.model, **QUIETLY)
         loading.click(self.load, self.model, self.views, **QUIETLY)
@@ -62,6 +63,7 @@ class TryPage:
             self._status: f"$ {command}",
             self._loaded: model,
             self._second: gr.update(visible=client.card.get("texts") != 1),
+            self._pictures: gr.update(visible=client.card.get("sees", False)),
             panel: gr.update(visible=True),
         }
 
@@ -71,7 +73,7 @@ class TryPage:
 
     def _blank(self, status: str) -> dict[Any, Any]:
         hidden = {panel: gr.update(visible=False) for panel in (self._classifier, self._talker)}
-        forgotten = dict.fromkeys((self._loaded, self._classes))
+        forgotten = dict.fromkeys((self._loaded, self._classes, self._pictures))
         emptied = {self._second: "", self._messages: [], self._chat: []}
         return {self._status: status, **hidden, **forgotten, **emptied}
 
@@ -106,28 +108,52 @@ class TryPage:
                 )
                 message = gr.Textbox(label=t("Message"), submit_btn=True, stop_btn=True)
             with gr.Column():
+                self._pictures = gr.File(
+                    label=t("Pictures for the next message"),
+                    file_count="multiple",
+                    file_types=list(PICTURE_SUFFIXES),
+                    height=140,
+                    elem_id="pictures",
+                )
                 system = gr.Textbox(label=t("System prompt"), lines=3)
                 temperature = gr.Slider(0, 2, 0, step=0.05, label="temperature")
                 most = gr.Slider(1, 4096, 512, step=1, label="max_new_tokens")
         replying = message.submit(
             explained(self._reply),
-            [self._loaded, self._messages, message, system, temperature, most],
-            [self._messages, self._chat, message],
+            [self._loaded, self._messages, message, self._pictures, system, temperature, most],
+            [self._messages, self._chat, message, self._pictures],
             **QUIETLY,
         )
         message.stop(None, cancels=replying)
         self._chat.clear(list, None, self._messages, cancels=replying)
 
     def _reply(
-        self, model: str, past: Messages, text: str, system: str, temperature: float, most: int
-    ) -> Iterator[tuple[Messages, Messages, Any]]:
-        client, asked = self._trial.client(model), [*past, {"role": "user", "content": text}]
-        prompt = [{"role": "system", "content": system or ""}, *asked]
-        reply, box = "", ""  # The box is emptied once, when the server has taken the message.
+        self,
+        model: str,
+        past: Messages,
+        text: str,
+        uploads: list[str] | None,
+        system: str,
+        temperature: float,
+        most: int,
+    ) -> Iterator[tuple[Any, ...]]:
+        attached = [attachment(upload, self._workspace) for upload in uploads or ()]
+        client, asked = self._trial.client(model), [*past, _message("user", text, attached)]
+        prompt = [{"role": "system", "content": system or ""}, *_with("content", asked)]
+        reply, boxes = "", ("", None)  # Emptied once, when the server has taken the message.
         for piece in client.stream(prompt, temperature=temperature, max_new_tokens=int(most)):
             reply += piece
-            turns = [*asked, {"role": "assistant", "content": reply}]
-            # With Markdown off, Gradio still takes a message for HTML.
-            shown = [{**turn, "content": html.escape(turn["content"])} for turn in turns]
-            yield turns, shown, box
-            box = gr.skip()
+            turns = [*asked, _message("assistant", reply, [])]
+            yield turns, _with("shown", turns), *boxes
+            boxes = gr.skip(), gr.skip()
+
+
+def _message(role: str, text: str, attached: list[Attachment]) -> dict[str, Any]:
+    parts = [*(each.part for each in attached), {"type": "text", "text": text}]
+    # With Markdown off, Gradio still takes a message for HTML.
+    shown = "".join(each.preview for each in attached) + html.escape(text)
+    return {"role": role, "content": parts, "shown": shown}
+
+
+def _with(key: str, turns: Messages) -> Messages:
+    return [{"role": turn["role"], "content": turn[key]} for turn in turns]

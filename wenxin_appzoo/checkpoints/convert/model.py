@@ -21,6 +21,7 @@ _COMPANIONS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
     *("additional_chat_templates/*.jinja", "generation_config.json"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 _ROWS_COMPARED = 256
 

@@ -1,9 +1,15 @@
 """The layouts of a row: erniekit, Alpaca, ShareGPT and OpenAI. Each is known by its keys."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, zip_longest
 from typing import Any
 
+from wenxin_appzoo.data.conversations.media import (
+    MEDIA_KEYS,
+    interleaved_turns,
+    with_listed_pictures,
+)
 from wenxin_appzoo.data.conversations.turns import (
     Conversation,
     Json,
@@ -19,9 +25,8 @@ from wenxin_appzoo.data.conversations.turns import (
 _TURN_KEYS = ("messages", "conversations")
 _PROMPT_KEYS = ("instruction", "prompt", "question", "query", "input")
 _REPLY_KEYS = ("output", "completion", "response", "answer")
-_MEDIA_KEYS = ("image", "images", "image_info", "videos", "video_info", "audios")
 KNOWN_KEYS = {
-    *(*_TURN_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS),
+    *(*_TURN_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS, *MEDIA_KEYS, "text_info"),
     *("src", "tgt", "label", "is_system", "system", "history", "tools", "functions"),
     *("chosen", "rejected", "sort"),
 }
@@ -59,6 +64,8 @@ def read_pair(row: Json) -> tuple[Conversation, list[Turn], list[Turn]]:
             "both answers must follow one prompt that ends with a user's turn, and must begin "
             "and end with a reply"
         )
+    if any(each.pictures for each in (*chosen, *rejected)):
+        raise ValueError("an answer holds a picture; only the prompt that both share may")
     return _conversation(row, turns).context(), chosen, rejected
 
 
@@ -80,14 +87,13 @@ def _tidy(row: Json) -> Json:
 
 
 def _conversation(row: Json, turns: list[Turn]) -> Conversation:
-    if media := [key for key in _MEDIA_KEYS if row.get(key)]:
-        raise ValueError(f"'{media[0]}' cannot be used by a text model; remove the key or the row")
     roles = [each.role for each in turns]
     if "user" not in roles:
         raise ValueError("there is no user's turn; add one")
+    turns = with_listed_pictures(row, turns)
     # A greeting answers nothing, so it is context.
     opening = roles.index("user")
-    turns = [*(Turn(each.message) for each in turns[:opening]), *turns[opening:]]
+    turns = [*(each.context() for each in turns[:opening]), *turns[opening:]]
     if roles[0] != "system":
         turns.insert(0, turn("system", row.get("system")))
     turns = [each for each in turns if each.role != "system" or not each.blank]
@@ -98,6 +104,8 @@ def _turns(row: Json) -> list[Turn]:
     _reject_rivals(row)
     if "src" in row:
         return _erniekit(row)
+    if "text_info" in row:
+        return interleaved_turns(row)
     if key := _first_key(row, _TURN_KEYS):
         turns = read_turns(row[key])
     elif key := _first_key(row, _PROMPT_KEYS):
@@ -114,7 +122,7 @@ def _turns(row: Json) -> list[Turn]:
 def _reject_rivals(row: Json) -> None:
     """Of two keys with the same job, only one would be read."""
     stated = {key for key, value in row.items() if value not in ("", [])}
-    dialogue = [key for key in ("src", *_TURN_KEYS) if key in stated]
+    dialogue = [key for key in ("src", "text_info", *_TURN_KEYS) if key in stated]
     prompts = [key for key in _PROMPT_KEYS if key in stated and key != "input"]
     replies = [key for key in _REPLY_KEYS if key in stated]
     # Public sets often repeat a whole dialogue's first prompt beside it, which loses nothing.
@@ -184,7 +192,7 @@ def _labelled(turns: list[Turn], labels: list[Any]) -> list[Turn]:
     if len(labels) != replies:
         raise ValueError(f"'label' has {len(labels)} item(s); give {replies}, one for each reply")
     flags = map(is_learned, labels)
-    return [Turn(t.message, t.role == "assistant" and next(flags) and t.learned) for t in turns]
+    return [replace(t, learned=t.role == "assistant" and next(flags) and t.learned) for t in turns]
 
 
 def _alternating(texts: list[Any], *roles: str) -> list[Turn]:

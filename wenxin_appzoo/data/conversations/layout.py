@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from wenxin_appzoo.data.conversations.template import ChatTemplate, Tokens
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
@@ -10,7 +11,7 @@ from wenxin_appzoo.data.reader import NothingToLearn
 
 NO_TARGET = -1
 
-Row = dict[str, list[int]]
+Row = dict[str, Any]  # Lists of numbers, and under "pictures" those that truncation has left.
 
 
 def sft_row(template: ChatTemplate, conversation: Conversation, limit: int) -> tuple[Row, bool]:
@@ -21,7 +22,8 @@ def sft_row(template: ChatTemplate, conversation: Conversation, limit: int) -> t
     last = learned[-1]
     prompt, reply = conversation.until(last), conversation.turns[last : last + 1]
     (tokens,), truncated = _fit(template, prompt, [reply], limit)
-    return {"input_ids": tokens.ids[:-1], "targets": _targets(tokens)}, truncated
+    row = {"input_ids": tokens.ids[:-1], "targets": _targets(tokens)}
+    return {**row, "pictures": list(tokens.pictures.values())}, truncated
 
 
 def dpo_row(
@@ -36,6 +38,7 @@ def dpo_row(
         "input_ids": chosen.ids[:-1] + rejected.ids[shared:-1],
         "targets": _targets(chosen) + _targets(rejected)[shared:],
         "parts": [shared, len(chosen) - 1 - shared, len(rejected) - 1 - shared],
+        "pictures": list(chosen.pictures.values()),
     }
     return row, truncated
 
@@ -63,15 +66,17 @@ def _fit(
 
 
 def _cut(tokens: Tokens, limit: int) -> Tokens:
-    """End on a learned token, so never within a role's marker."""
+    """End on a learned token, so never within a role's marker or a picture."""
     learned = tokens.learned[:limit]
     if True not in learned:
         raise NothingToLearn(
             f"the prompt takes {tokens.learned.index(True)} tokens, which leaves no room for the "
-            f"reply within {limit}; shorten it, or raise max_seq_len"
+            f"reply within {limit}; shorten it, {'lower max_pixels, ' * bool(tokens.pictures)}or "
+            "raise max_seq_len"
         )
     stop = len(learned) - learned[::-1].index(True)
-    return Tokens(tokens.ids[:stop], learned[:stop])
+    pictures = {place: picture for place, picture in tokens.pictures.items() if place < stop}
+    return Tokens(tokens.ids[:stop], learned[:stop], pictures)
 
 
 def _targets(tokens: Tokens) -> list[int]:

@@ -1,12 +1,15 @@
 """Readers of dialogues and of preference pairs. Either reads prompts for generation."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.formats import (
     KNOWN_KEYS,
@@ -20,10 +23,15 @@ from wenxin_appzoo.data.conversations.layout import NO_TARGET, Row, dpo_row, sft
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.turns import Json, Turn
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import Picture, picture_columns
+from wenxin_appzoo.data.images.field import ImageCell, image_field
+from wenxin_appzoo.data.images.sources import stamp
 from wenxin_appzoo.data.mixing import check_mixture, check_weights
 from wenxin_appzoo.data.options import ConversationConfig, DpoReaderOptions, SftReaderOptions
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.data.tables import data_files, read_objects
+
+Open = Callable[[Any], Picture]
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,11 @@ class ConversationReader(Reader):
         super().__init__(options, name)
         self.config: ConversationConfig = options.config
         check_weights(self.config, name)
+        self._image_field = image_field(self.config)
 
-    def row(self, values: Json, template: ChatTemplate, limit: int) -> tuple[Row, bool]:
+    def row(
+        self, values: Json, template: ChatTemplate, limit: int, opened: Open
+    ) -> tuple[Row, bool]:
         """One row to train on, and whether it was truncated."""
         raise NotImplementedError
 
@@ -71,10 +82,17 @@ class ConversationReader(Reader):
         self.report.note_unused(unknown_keys(record.values))
         joins_input = not self.config.newline_before_input
         values = with_input_joined(record.values) if joins_input else record.values
+
+        def opened(source: Any) -> Picture:
+            own = replace(assets, images=assets.images and assets.images.limited_by(self.config))
+            return self._image_field.parse(ImageCell(source, _folder(record)), own)
+
         if self.predicting:
-            return {"input_ids": self._prompt_ids(values, assets.template, assets.max_positions)}
+            row = self._prompt(values, assets.template, assets.max_positions, opened)
+            return _with_picture_columns(row, assets)
         limit = min(self.config.row_limit, assets.max_positions)
-        row, truncated = self.row(values, assets.template, limit)
+        row, truncated = self.row(values, assets.template, limit, opened)
+        row = _with_picture_columns(row, assets)
         self.report.truncated += truncated
         if assets.end_target is not None:
             ends = assets.template.end_ids
@@ -87,54 +105,89 @@ class ConversationReader(Reader):
     def load(self, assets: Assets) -> Examples:
         if not self.predicting:
             self.check_length(assets)
+        if not assets.images and (self.config.min_pixels or self.config.max_pixels):
+            log.warning(f"{self.name}: the limits on pixels have no effect; the model cannot see.")
         examples = super().load(assets)
         if self.name == "train_reader":
             check_mixture(examples, self.config)
         return examples
+
+    def dependencies(self, assets: Assets) -> str | None:
+        if self.predicting or not assets.images:
+            return None
+        digest = sha256()
+        for record in self.records():
+            with suppress(ValueError):  # `parse` reports it.
+                sources = [] if record.fault else read_conversation(record.values).pictures
+                digest.update(ascii([stamp(each, _folder(record)) for each in sources]).encode())
+        return digest.hexdigest()
+
+    def parts(self) -> list[object]:
+        return [self, self._image_field]
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         del settings["config"]["max_seq_len"]  # A model trained on short rows takes long prompts.
         return settings
 
-    def _prompt_ids(self, values: Json, template: ChatTemplate, max_positions: int) -> list[int]:
+    def _prompt(
+        self, values: Json, template: ChatTemplate, max_positions: int, opened: Open
+    ) -> Row:
         prompt = read_conversation(values)
         while prompt.turns[-1].role == "assistant":
             prompt = prompt.until(-1)
         _expect_text(prompt.turns)
+        prompt = prompt.with_pictures(opened)
         ids = template.encode_prompt(prompt)
         limit = min(self.config.max_seq_len or max_positions, max_positions)
         if len(ids) >= limit:
             raise ValueError(
                 f"the prompt takes {len(ids)} tokens, which leaves no room for a reply within "
-                f"{limit}; shorten it" + ", or raise max_seq_len" * (limit < max_positions)
+                f"{limit}; shorten it"
+                + ", or lower max_pixels" * bool(prompt.pictures)
+                + ", or raise max_seq_len" * (limit < max_positions)
             )
-        return ids
+        return {"input_ids": ids, "pictures": prompt.pictures}
 
 
 class SftReader(ConversationReader):
     Options = SftReaderOptions
 
-    def row(self, values: Json, template: ChatTemplate, limit: int) -> tuple[Row, bool]:
+    def row(
+        self, values: Json, template: ChatTemplate, limit: int, opened: Open
+    ) -> tuple[Row, bool]:
         if is_pair(values):
             raise ValueError("this is a preference pair; read it with DpoReader")
         conversation = read_conversation(values)
         if not any(turn.role == "assistant" for turn in conversation.turns):
             raise ValueError("there is no reply; give one as 'output', 'tgt' or an assistant turn")
         _expect_text(conversation.turns)
-        return sft_row(template, conversation, limit)
+        return sft_row(template, conversation.with_pictures(opened), limit)
 
 
 class DpoReader(ConversationReader):
     Options = DpoReaderOptions
 
-    def row(self, values: Json, template: ChatTemplate, limit: int) -> tuple[Row, bool]:
+    def row(
+        self, values: Json, template: ChatTemplate, limit: int, opened: Open
+    ) -> tuple[Row, bool]:
         prompt, chosen, rejected = read_pair(values)
         _expect_text([*prompt.turns, *chosen, *rejected])
-        row, truncated = dpo_row(template, prompt, (chosen, rejected), limit)
+        row, truncated = dpo_row(template, prompt.with_pictures(opened), (chosen, rejected), limit)
         if self.options.config.mask_out_eos_token:
             row["targets"] = [NO_TARGET if t in template.end_ids else t for t in row["targets"]]
         return row, truncated
+
+
+def _folder(record: Record) -> Path | None:
+    return Path(record.path).parent if record.path else None
+
+
+def _with_picture_columns(row: Row, assets: Assets) -> Row:
+    pictures = row.pop("pictures")
+    for picture in pictures:
+        picture.require_sound()  # Now, and not hours into a run.
+    return row | picture_columns(pictures) if assets.images else row
 
 
 def _last_question(values: Json) -> list[str]:

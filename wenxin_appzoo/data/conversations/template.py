@@ -1,13 +1,16 @@
 """A conversation as token ids, in the same way for training and generation."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.data.conversations.pictures import PictureMarks
 from wenxin_appzoo.data.conversations.sandbox import compile_template
 from wenxin_appzoo.data.conversations.template_source import choose_templates
 from wenxin_appzoo.data.conversations.turns import (
@@ -17,10 +20,12 @@ from wenxin_appzoo.data.conversations.turns import (
     read_turns,
     turn,
 )
+from wenxin_appzoo.data.images import ImageSettings, Picture
 from wenxin_appzoo.data.tokenizers import Tokenizer
 
 _MARK = "WenxinMark"
 _CONTEXT_CHARACTERS = 64
+_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
 _ANOTHER = "give another template in config.chat_template"
 
 
@@ -28,6 +33,7 @@ _ANOTHER = "give another template in config.chat_template"
 class Tokens:
     ids: list[int]
     learned: list[bool]
+    pictures: dict[int, Picture] = field(default_factory=dict)  # By their first token's place.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,8 +42,11 @@ class Tokens:
 class ChatTemplate:
     """A faulty template is a UserError. A conversation that it cannot take is a ValueError."""
 
-    def __init__(self, tokenizer: Tokenizer, stated: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stated: str | None = None, images: ImageSettings | None = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._marks = PictureMarks(tokenizer, images) if images else None
         self._special_tokens = {
             key: value
             for key, value in tokenizer.settings.items()
@@ -47,12 +56,14 @@ class ChatTemplate:
         try:
             self._templates = {name: compile_template(text) for name, text in texts.items()}
             end_id = self._find_end_id()
+            self._no_thought = self._find_no_thought()
         except (jinja2.TemplateSyntaxError, RecursionError, ValueError) as error:
             line = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
             raise UserError(
                 f"The chat template cannot be used: {line}{str(error).rstrip('.')}. Correct it, or "
                 f"{_ANOTHER}."
             ) from None
+        self._writes_pictures = self._knows_pictures()
         self._end = None if end_id is None else tokenizer.decode([end_id])
         self.end_ids = frozenset(i for i in (end_id, tokenizer.eos_id) if i is not None)
 
@@ -61,6 +72,7 @@ class ChatTemplate:
         return self.encode_prompt(Conversation(read_turns(messages), read_tools(tools)))
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
+        """Here and in `encode`, the conversation's pictures are opened ones."""
         text = self._render(conversation, prompt=True)
         return self._encode(conversation.context(), text).ids
 
@@ -71,20 +83,22 @@ class ChatTemplate:
                 "The chat template ends a reply with no special token, so a model would never "
                 "learn to stop. Put {{ eos_token }} after each reply, in config.chat_template."
             )
-        text = self._render(conversation)
-        return self._encode(conversation, "".join(text.rpartition(self._end)[:2]))
+        text = "".join(self._render(conversation).rpartition(self._end)[:2])
+        return self._encode(conversation, text)
 
     def last_reply(self, conversation: Conversation) -> str:
         """The last turn, as a model would generate it after the others."""
-        prompt = self._render(conversation.until(-1), prompt=True)
-        text = self._render(conversation)[len(prompt) :]
+        text = self._render(conversation)[len(self._prompt(conversation.until(-1))) :]
         return text.rpartition(self._end)[0] if self._end else text
 
     def _encode(self, conversation: Conversation, text: str) -> Tokens:
         """Cut the text where each reply begins, since a prompt for generation would end there."""
         self._expect_all_rendered(conversation)
         ids, learned, done = [], [], 0
-        for start, stop, learn in self._replies(conversation, text):
+        replies = self._replies(conversation, text)
+        if self._no_thought and replies and replies[-1][2]:
+            text, replies[-1] = self._after_no_thought(text, replies[-1][0])
+        for start, stop, learn in replies:
             before, reply = self._ids(text, done, start), self._ids(text, start, stop)
             if learn and (early := self.end_ids.intersection(reply[:-1])):
                 token = self._tokenizer.decode([min(early)])
@@ -93,7 +107,28 @@ class ChatTemplate:
             learned += [False] * len(before) + [learn] * len(reply)
             done = stop
         rest = self._ids(text, done, len(text))
-        return Tokens(ids + rest, learned + [False] * len(rest))
+        tokens = Tokens(ids + rest, learned + [False] * len(rest))
+        return self._filled(tokens, pictures) if (pictures := conversation.pictures) else tokens
+
+    def _after_no_thought(self, text: str, start: int) -> tuple[str, tuple[int, int, bool]]:
+        """The last reply, and its span, behind all that a prompt for generation would hold."""
+        if text.startswith("<think>", start):
+            raise ValueError(
+                "a reply reasons, but the chat template closes <think> before the model can; "
+                f"remove the reasoning, or {_ANOTHER}"
+            )
+        text = text[:start] + self._no_thought + text[start:]
+        return text, (start + len(self._no_thought), len(text), True)
+
+    def _filled(self, tokens: Tokens, pictures: list[Picture]) -> Tokens:
+        """With each picture's tokens between its marks."""
+        assert self._marks
+        ids, learned, placed, added = list(tokens.ids), list(tokens.learned), {}, 0
+        for place, picture in zip(self._marks.places(ids, len(pictures)), pictures, strict=True):
+            at, filling = place + added, self._marks.tokens(picture.size)
+            ids[at:at], learned[at:at], placed[at] = filling, [False] * len(filling), picture
+            added += len(filling)
+        return Tokens(ids, learned, placed)
 
     def _replies(self, conversation: Conversation, text: str) -> list[tuple[int, int, bool]]:
         """Where each reply lies in the text: from its generation prompt through its end token."""
@@ -102,7 +137,7 @@ class ChatTemplate:
             asked |= reply.role == "user"
             if reply.role != "assistant" or not asked or self._end is None:
                 continue
-            prompt = self._render(conversation.until(index), prompt=True)
+            prompt = self._prompt(conversation.until(index))
             head, end, _ = self._render(conversation.until(index + 1)).rpartition(self._end)
             if head.startswith(prompt) and text.startswith(head + end):
                 spans.append((len(prompt), len(head + end), reply.learned))
@@ -113,6 +148,10 @@ class ChatTemplate:
                     f"generate it, after the same prompt and with {self._end}; {remedy}{_ANOTHER}"
                 )
         return spans
+
+    def _prompt(self, conversation: Conversation) -> str:
+        """As far as the template also writes it before a finished reply."""
+        return self._render(conversation, prompt=True).removesuffix(self._no_thought)
 
     def _ids(self, text: str, start: int, stop: int) -> list[int]:
         """The ids that continue `text[:start]`. Alone, a piece might gain a leading space."""
@@ -158,13 +197,37 @@ class ChatTemplate:
                 return token
         return None
 
+    def _find_no_thought(self) -> str:
+        """The empty `<think>` block that some templates write only in a prompt for generation."""
+        asked = Conversation([turn("user", "?"), turn("assistant", _MARK)])
+        prompt = self._render(asked.until(1), prompt=True)
+        found = _EMPTY_THOUGHT.search(prompt)
+        return found[0] if found and not self._render(asked).startswith(prompt) else ""
+
+    def _knows_pictures(self) -> bool:
+        """Whether the template itself writes the marks for an image part."""
+        with suppress(ValueError):
+            if self._marks:
+                message = {"role": "user", "content": [{"type": "image"}]}
+                return self._marks.are_in(self._run([message], [], prompt=True))
+        return False
+
     def _render(self, conversation: Conversation, *, prompt: bool = False) -> str:
-        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+        turns, tools = conversation.turns, conversation.tools
+        if not conversation.pictures:
+            return self._run([each.message for each in turns], tools, prompt)
+        if self._marks is None:
+            raise ValueError("this model cannot see pictures; remove them")
+        messages = self._marks.messages(turns, as_parts=self._writes_pictures)
+        return self._marks.emptied(self._run(messages, tools, prompt))
+
+    def _run(self, messages: list[Json], tools: list[Json], prompt: bool) -> str:
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
         try:
             text = self._templates[name].render(
                 self._special_tokens,
-                messages=[each.message for each in conversation.turns],
-                tools=conversation.tools or None,
+                messages=messages,
+                tools=tools or None,
                 documents=None,
                 add_generation_prompt=prompt,
             )

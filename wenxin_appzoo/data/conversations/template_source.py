@@ -1,5 +1,6 @@
 """Which chat template a model uses: the stated one, its own, or a plain default."""
 
+import re
 from pathlib import Path
 
 from wenxin_appzoo.common.errors import UserError
@@ -27,6 +28,7 @@ Tools:
 {% if add_generation_prompt %}
 Assistant:
 {% endif %}"""
+_MISPRINT, _MEANT = "<|end_of_sentence |>", "<|end_of_sentence|>"
 
 
 def choose_templates(tokenizer: Tokenizer, stated: str | None) -> dict[str, str]:
@@ -37,6 +39,8 @@ def choose_templates(tokenizer: Tokenizer, stated: str | None) -> dict[str, str]
     elif not settings.get("chat_template"):
         settings["chat_template"] = _plain(tokenizer)
     own = settings["chat_template"]
+    if isinstance(own, str) and _MISPRINT in own:
+        own = settings["chat_template"] = _mended(own)
     if isinstance(own, list):
         own = {entry.get("name"): entry.get("template") for entry in own if isinstance(entry, dict)}
     named = own if isinstance(own, dict) else {"default": own}
@@ -57,6 +61,14 @@ def _read(stated: str) -> str:
         raise UserError(
             f"{error} config.chat_template is the path of a Jinja file, or a template's text."
         ) from None
+
+
+def _mended(text: str) -> str:
+    """The script in `transformers` that converts ERNIE 4.5 VL also indents within its strings."""
+    log.warning(
+        f"The chat template's {_MISPRINT} is read as {_MEANT}, and its indents are dropped."
+    )
+    return re.sub(r"\n +", "\n", text).replace(_MISPRINT, _MEANT)
 
 
 def _plain(tokenizer: Tokenizer) -> str:

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Json = dict[str, Any]
@@ -16,6 +16,8 @@ _ROLES = {
 }
 _LABEL_KEYS = ("label", "weight", "loss", "train")
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
+_PICTURE_KEYS = ("image_url", "image", "url", "path")
+NO_VIDEO = "video is not supported; give some of its frames as pictures"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Turn:
 
     message: Json
     learned: bool = False
+    # Each at its offset in the text: first as it was written, and once opened as a `Picture`.
+    pictures: tuple[tuple[int, Any], ...] = ()
 
     @property
     def role(self) -> str:
@@ -35,7 +39,16 @@ class Turn:
 
     @property
     def blank(self) -> bool:
-        return not (self.text.strip() or "tool_calls" in self.message)
+        return not (self.text.strip() or self.pictures or "tool_calls" in self.message)
+
+    def context(self) -> "Turn":
+        """The same, but not learned."""
+        return replace(self, learned=False)
+
+    def with_pictures(self, change: Callable[[Any], Any]) -> "Turn":
+        if not self.pictures:
+            return self
+        return replace(self, pictures=tuple((at, change(each)) for at, each in self.pictures))
 
 
 @dataclass(frozen=True)
@@ -43,16 +56,26 @@ class Conversation:
     turns: list[Turn]
     tools: list[Json] = field(default_factory=list)
 
+    @property
+    def pictures(self) -> list[Any]:
+        return [picture for turn in self.turns for _, picture in turn.pictures]
+
+    def with_pictures(self, change: Callable[[Any], Any]) -> "Conversation":
+        return Conversation([turn.with_pictures(change) for turn in self.turns], self.tools)
+
     def context(self) -> "Conversation":
         """The same turns, with none learned."""
-        return Conversation([Turn(turn.message) for turn in self.turns], self.tools)
+        return Conversation([turn.context() for turn in self.turns], self.tools)
 
     def until(self, stop: int) -> "Conversation":
         return Conversation(self.turns[:stop], self.tools)
 
 
 def turn(role: str, content: Any) -> Turn:
-    return Turn({"role": role, "content": text_of(content)}, learned=role == "assistant")
+    text, pictures = _read_parts(content) if isinstance(content, list) else (text_of(content), ())
+    if pictures and role == "assistant":
+        raise ValueError("a reply holds a picture, which no model writes; move it to the question")
+    return Turn({"role": role, "content": text}, role == "assistant", pictures)
 
 
 def read_turns(messages: Any) -> list[Turn]:
@@ -98,12 +121,28 @@ def _read_turn(written: Mapping[str, Any]) -> Turn:
         calls, content = content, ""
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    message = turn(role, content).message
+    plain = turn(role, content)
+    message = plain.message
     message |= {key: text_of(written[key]) for key in _KEPT_KEYS if written.get(key)}
     if calls:
         message["tool_calls"] = _read_calls(calls)
     labels = [written[key] for key in _LABEL_KEYS if written.get(key) is not None]
-    return Turn(message, role == "assistant" and all(map(is_learned, labels)))
+    return Turn(message, role == "assistant" and all(map(is_learned, labels)), plain.pictures)
+
+
+def _read_parts(parts: list[Any]) -> tuple[str, tuple[tuple[int, Any], ...]]:
+    """OpenAI's, or those of `transformers`. A source is None if the row lists it apart."""
+    text, pictures = "", []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("video", "video_url"):
+            raise ValueError(NO_VIDEO)
+        if kind in ("image", "image_url", "input_image"):
+            source = next((part[key] for key in _PICTURE_KEYS if part.get(key) is not None), None)
+            pictures.append((len(text), source.get("url") if isinstance(source, dict) else source))
+        else:
+            text += text_of([part])
+    return text, tuple(pictures)
 
 
 def _read_calls(calls: Any) -> list[Json]:

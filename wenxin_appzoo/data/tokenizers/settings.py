@@ -40,6 +40,8 @@ def read_settings(folder: Path) -> Settings:
         }
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = read_text(folder / "chat_template.jinja")
+    elif not settings.get("chat_template") and (own := optional("chat_template.json")):
+        settings["chat_template"] = own.get("chat_template")  # A processor's.
     for role in USUAL_NAMES.keys() & settings.keys():
         settings[role] = _content(settings[role])
     for key in _LISTS:

@@ -13,6 +13,7 @@ from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.files import write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.inference.generation.options import Generation
@@ -50,17 +51,16 @@ class GenerationInference(Inference):
 
     def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
         """The reply to one prompt, in pieces as they settle."""
-        ids = self.reader.encode_items([prompt], self.assets)["input_ids"].tolist()
-        return (text for _, _, text in self._decode([ids], self._settings(settings)) if text)
+        batch = self.reader.encode_items([prompt], self.assets)
+        return (text for _, _, text in self._decode(batch, self._settings(settings)) if text)
 
     def run(
         self, examples: Examples, show_bar: bool = False, options: Generation | None = None
     ) -> list[dict[str, Any]]:
-        prompts, replies = examples.rows("input_ids"), {}
+        replies, options = {}, options or self.options.generation
         with tqdm(total=len(examples), unit="row", disable=None if show_bar else True) as bar:
             for rows in self.batches(examples):
-                ids = [prompts[row].tolist() for row in rows]
-                for index, reply, _ in self._decode(ids, options or self.options.generation):
+                for index, reply, _ in self._decode(examples.take(rows), options):
                     replies[rows[index]] = reply
                     bar.update(reply.finish_reason is not None)
         ordered = (replies[row] for row in np.arange(len(examples)))
@@ -91,14 +91,13 @@ class GenerationInference(Inference):
             log.warning(f"{cut} of {len(predictions)} replies were cut at a length limit.")
         return path
 
-    def _decode(
-        self, prompts: list[list[int]], options: Generation
-    ) -> Iterator[tuple[int, Reply, str]]:
+    def _decode(self, batch: Examples, options: Generation) -> Iterator[tuple[int, Reply, str]]:
         if not options.temperature and (options.top_k or options.top_p < 1) and not self._warned:
             log.warning("top_k and top_p have no effect at temperature 0, which is greedy.")
             self._warned = True
         limit = min(self.reader.options.config.max_seq_len or self.max_length, self.max_length)
-        return decode(self.runtime, self.assets, prompts, options, limit)
+        prompts = [ids.tolist() for ids in batch.each("input_ids")]
+        return decode(self.runtime, self.assets, prompts, options, limit, images_of(batch))
 
     def _settings(self, settings: dict[str, Any]) -> Generation:
         if isinstance(settings.get("stop"), str):
