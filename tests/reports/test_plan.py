@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.experts import MOE, VL
 from tests.language import DECODER
 from tests.models_hub.conftest import serving
 from tests.support import ENCODER, TASKS, shell, write
@@ -14,6 +15,8 @@ from wenxin_appzoo.api import plan
 from wenxin_appzoo.api.planning import read_run
 from wenxin_appzoo.cli import main
 from wenxin_appzoo.config import load_config
+from wenxin_appzoo.models_hub import ernie_sizes
+from wenxin_appzoo.networks.decoder_shapes import layer_shapes
 from wenxin_appzoo.parallel.layout import layer_sizes, obstacle
 from wenxin_appzoo.reports.memory import activations, search
 from wenxin_appzoo.reports.memory.estimate import Estimator
@@ -47,7 +50,7 @@ TWO_STACKS = ENCODER | {
     "branch_num_attention_heads": 2,
 }
 READER, PARALLEL = "dataset_reader.train_reader.config", "trainer.parallel"
-CARD = "trainer.precision=bf16"
+CARD, SEEING = "trainer.precision=bf16", "model.freeze_vision_tower=false"
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +91,13 @@ def offers(text):
         (DECODER | {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}, []),
         (DECODER | {"model_type": "qwen2"}, ["model.lora.rank=3"]),
         (DECODER | {"model_type": "ernie4_5", "head_dim": 16}, ['model.lora.targets=["v_proj"]']),
+        (MOE | {"tie_word_embeddings": False}, []),
+        (MOE | {"moe_num_shared_experts": 0}, ["model.lora.rank=3"]),
+        (MOE, ['model.lora.targets=["experts.up_proj","k_proj"]']),
+        (VL, []),
+        (VL, [SEEING]),
+        (VL, ["model.lora.rank=2"]),
+        (VL, ["model.lora.rank=2", SEEING]),
         (ENCODER | {"use_task_id": True}, ["model.num_labels=5"]),
         (ENCODER, ['model.lora.targets=["query","output.dense"]']),
         (TWO_STACKS, []),
@@ -106,12 +116,13 @@ def test_the_counts_are_those_of_the_built_model(network, overrides):
     assets = Assets(None, 40, Labels(tuple(map(str, range(work.labels)))))
     model = MODELS.find(options.type)(options, work.network, assets)
     if work.lora:
-        attach_lora(model, work.network.namings[0], work.lora)
+        attach_lora(model, work.network.namings[0], work.lora, work.frozen_tower)
     sizes = [(int(p.size), not p.stop_gradient) for p in model.parameters()]
     assert count(work) == (sum(n for n, _ in sizes), sum(n for n, learns in sizes if learns))
     if work.network.kind == "decoder":
         learning = [sum(w.size for w in layer.weights if w.learns) for layer in layers_of(work)]
-        assert learning == layer_sizes(work.network, work.lora)
+        cut = layer_sizes(work.network, work.lora, work.frozen_tower)
+        assert [sum(learning[: 1 - len(cut)]), *learning[1 - len(cut) :]] == cut
 
 
 @pytest.mark.parametrize(
@@ -135,8 +146,9 @@ def test_each_stage_of_sharding_shares_out_one_more_part():
         stages_of(SMOL, f"{PARALLEL}.sharding_stage={stage}", devices=2)[0] for stage in range(4)
     )
     full, whole = none.weights, 4 * (49152 * 576 + 61 * 576)  # The embedding and the norms
-    assert (first.weights, first.gradients, first.optimiser) == (full, full, full)
-    assert (second.weights, second.gradients, second.optimiser) == (full, full / 2, full)
+    assert first.weights == first.gradients == second.weights == full
+    shared_out = first.optimiser, second.optimiser, 2 * second.gradients
+    assert shared_out == pytest.approx([full] * 3, rel=0.02)  # Tensors are dealt out whole.
     assert third.weights == third.gradients == third.optimiser / 2 == (full + whole) / 2
 
 
@@ -172,6 +184,56 @@ def test_recompute_offload_lora_and_dpo_change_their_own_parts():
     assert stages_of(SMOL, "model.type=Dpo") == stages_of(SMOL, f"{READER}.batch_size=16")
 
 
+def test_graded_dropout_costs_a_card_its_flash_attention():
+    graded = "model.optimization.graded_dropout=0.1"
+    dropping, plain = SMOL | {"attention_dropout": 0.1}, stages_of(SMOL, CARD)
+    long = f"{READER}.batch_size=64"
+    assert stages_of(SMOL, CARD, graded, "model.dropout=0") == plain
+    recomputed = CARD, long, "trainer.is_recompute=true"
+    assert stages_of(SMOL, *recomputed, graded) == stages_of(dropping, *recomputed)
+    assert stages_of(SMOL, *recomputed, graded) != stages_of(SMOL, *recomputed)
+
+
+def test_activations_follow_the_active_experts_and_weights_all_of_them():
+    cpu = "trainer.PADDLE_PLACE_TYPE=cpu"
+    [few], [many], [busy] = (
+        stages_of(MOE | {"moe_num_experts": experts, "moe_k": active}, cpu)
+        for experts, active in ((8, 2), (16, 2), (8, 4))
+    )
+    assert many.weights > 1.2 * few.weights == 1.2 * busy.weights
+    assert many.activations < 1.05 * few.activations and busy.activations > 1.2 * few.activations
+
+
+def test_ranks_split_every_expert_but_no_router_and_no_tower():
+    network = VL | {"text_config": VL["text_config"] | {"num_key_value_heads": 2}}
+    shapes = layer_shapes(run_of(config_for(network))[0].network)
+    split = sum(shape.size for path, shape in shapes.items() if shape.split or "word" in path)
+    [whole], [half] = (stages_of(network, f"{PARALLEL}.tp_size={n}", devices=n) for n in (1, 2))
+    assert whole.weights - half.weights == 4 * split // 2
+
+
+def test_the_tower_is_on_the_first_stage_and_keeps_nothing_while_frozen():
+    deeper = VL | {"vision_config": VL["vision_config"] | {"depth": 6}}
+    pipeline = f"{PARALLEL}.pp_size=2", f"{PARALLEL}.pp_partition_method=uniform"
+    for overrides, grows in (((), False), ((SEEING,), True)):
+        (first, last), (deeper_first, deeper_last) = (
+            stages_of(network, *pipeline, *overrides, devices=2) for network in (VL, deeper)
+        )
+        assert deeper_last == last and deeper_first.weights > first.weights
+        assert (deeper_first.activations > first.activations) == grows
+        assert (deeper_first.optimiser > first.optimiser) == grows
+
+
+def test_a_stack_of_experts_is_not_shared_out_until_stage_3():
+    network = MOE | {"moe_intermediate_size": 4096, "moe_layer_start_index": 2}
+    stack = 4 * 8 * DECODER["hidden_size"] * 2 * 4096
+    first, second, third = (
+        stages_of(network, f"{PARALLEL}.sharding_stage={n}", devices=8)[0] for n in (1, 2, 3)
+    )
+    assert first.optimiser == 2 * stack
+    assert third.gradients < stack / 4 < stack <= second.gradients
+
+
 def test_a_frozen_shared_stack_keeps_no_activations():
     [frozen] = stages_of(TWO_STACKS, "model.train_shared_stack=false")
     deeper = TWO_STACKS | {"num_hidden_layers": 9, "num_sharing_layers": 8}
@@ -188,6 +250,8 @@ def test_a_frozen_shared_stack_keeps_no_activations():
         (ERNIE, [CARD, f"{READER}.in_tokens=true", f"{READER}.batch_size=65536"], 1, 16),
         (QWEN, [CARD], 32, 80),
         (QWEN, [CARD, f"{PARALLEL}.tp_size=4", f"{PARALLEL}.pp_size=8"], 16, 80),
+        (ernie_sizes.A3B, [CARD], 12, 80),
+        (ernie_sizes.VL_A47B, [CARD, SEEING, f"{READER}.batch_size=1"], 256, 80),
         (WIDE_ENCODER, [CARD], 4, 12),
     ],
 )
@@ -197,7 +261,7 @@ def test_a_pasted_proposal_fits_and_keeps_the_global_batch(network, overrides, d
     assert "This fits, with the same global batch" in text
     [pasted] = offers(text)
     work, setup = run_of(config, overrides + pasted, devices)
-    assert obstacle(setup.parallel, work.network, work.lora) is None
+    assert obstacle(setup.parallel, work.network, work.lora, work.frozen_tower) is None
     assert setup.devices == devices
     assert setup.global_batch == run_of(config, overrides, devices)[1].global_batch
     assert Estimator(work).peak(setup) <= search.USABLE * memory * GB
@@ -254,6 +318,8 @@ def test_the_config_alone_is_fetched_and_paddle_is_not_imported(here):
             return shell(sys.executable, "-c", script, *words, check=check, **settings)
 
         offline = command().stdout
+        listed = "model.config_path=null", "model.pretrained=baidu/ERNIE-4.5-21B-A3B-PT"
+        assert "come from the catalog" in command(*listed).stderr
         assert not hub.requests
         assert command("model.config_path=null").stdout == offline
         assert [path.name for path in here.glob("hub/*/snapshots/*/*")] == ["config.json"]

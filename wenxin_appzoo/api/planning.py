@@ -7,17 +7,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from wenxin_appzoo.api.experts import check_experts
 from wenxin_appzoo.api.stacks import check_stacks
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_model
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
+from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models.options import DpoOptions
 from wenxin_appzoo.models_hub.fetch import fetch_config, local_path
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.encoder_config import TwoStackConfig
 from wenxin_appzoo.parallel.layout import obstacle
-from wenxin_appzoo.reports.memory.parameters import require_targets
+from wenxin_appzoo.reports.memory.parameters import adaptable_names
 from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import GB, Kernels, Setup, Workload
 
@@ -40,10 +43,13 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
     model = config.model(trained.model if trained else None)
     reader = config.reader("train_reader", trained.reader if trained else None)
     network = saved.network.with_dropout(model.dropout)
+    if isinstance(network, DecoderConfig) and model.dropout is None:
+        network = network.with_dropout(model.optimization.graded_dropout)
     if model.network_kind != network.kind:
         message = f"{model.type} does not fit the {network.kind} in {saved.config_path}."
         raise config.error("model.type", message)
     check_stacks(config, model, saved)
+    check_experts(config, model, saved)
     lora, device = model.lora, _device(config)
     if lora and model.dropout is not None:
         lora = replace(lora, dropout=model.dropout)
@@ -51,15 +57,17 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
     parallel = trainer.parallel
     copies = parallel.dp_size or max(1, devices // (parallel.tp_size * parallel.pp_size))
     parallel = replace(parallel, dp_size=copies)
-    if found := obstacle(parallel, network, lora):
+    if found := obstacle(parallel, network, lora, model.frozen_tower):
         raise config.error(f"trainer.parallel.{found[0]}", found[1])
     frozen = isinstance(network, TwoStackConfig) and not getattr(model, "train_shared_stack", True)
     work = Workload(
         network=network,
         lora=lora,
         frozen_shared_stack=frozen,
+        frozen_tower=model.frozen_tower,
         labels=getattr(model, "num_labels", None) or 2,
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
+        max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
         answers=2 if isinstance(model, DpoOptions) else 1,
         in_tokens=reader.config.in_tokens,
         packing=getattr(reader.config, "packing", False),
@@ -67,7 +75,8 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
         precision="fp32" if device == "cpu" else trainer.precision,
         kernels=_kernels(device),
     )
-    require_targets(work)
+    if lora and lora.targets:  # Or a slip would be planned as a run with nothing to learn.
+        lora.require_targets(adaptable_names(work))
     accumulation = trainer.gradient_accumulation_steps
     return work, Setup(parallel, reader.config.batch_size, accumulation, trainer.is_recompute)
 

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import atomic_folder, write_json
@@ -68,9 +69,13 @@ def cached_config(name: str, source: Files | Archive) -> Path:
             f"The config of {name} is published only in one archive with its weights. Run "
             f"`wenxin download {name}` and name that folder, or name a copy in model.config_path."
         )
+    return written_config(name, source.config)
+
+
+def written_config(name: str, config: dict[str, Any]) -> Path:
     folder = home() / "configs" / name
     try:
-        write_json(folder / ERNIE_CONFIG, source.config)
+        write_json(folder / ERNIE_CONFIG, config)
     except OSError as error:
         raise _unwritable(error) from None
     return folder

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from wenxin_appzoo.models_hub import ernie_sizes
+
 _PADDLENLP = "https://bj.bcebos.com/paddlenlp/models/transformers"
 _WENXIN = "https://bj.bcebos.com/wenxin-models"
 
@@ -37,6 +39,7 @@ class Entry:
     source: Repository | Files | Archive | None  # None: we know of no public source.
     aliases: tuple[str, ...] = ()
     is_decoder: bool = False
+    sizes: dict[str, Any] | None = None  # Enough of a repository's config to plan a run.
 
     @property
     def script(self) -> str:
@@ -104,8 +107,18 @@ def _skep(name: str, language: str, *, vocab_size: int, hidden_act: str) -> Entr
     )
 
 
-def _decoder(name: str, repo: str, about: str) -> Entry:
-    return Entry(name, about, Repository(repo), (repo.partition("/")[2],), is_decoder=True)
+def _decoder(name: str, repo: str, about: str, sizes: dict[str, Any] | None = None) -> Entry:
+    aliases = (repo.partition("/")[2],)
+    return Entry(name, about, Repository(repo), aliases, is_decoder=True, sizes=sizes)
+
+
+def _ernie_with_experts(size: str, kind: str, sizes: dict[str, Any]) -> list[Entry]:
+    name, repo = f"ernie_4.5_{size.lower().replace('-', '_')}", f"baidu/ERNIE-4.5-{size}"
+    about = f"ERNIE 4.5, {kind}, {size.removeprefix('VL-')}"
+    return [
+        _decoder(name, f"{repo}-PT", about, sizes),
+        _decoder(f"{name}_paddle", f"{repo}-Paddle", f"{about}, Paddle layout", sizes),
+    ]
 
 
 CATALOG = [
@@ -175,6 +188,10 @@ CATALOG = [
         "baidu/ERNIE-4.5-0.3B-Base-Paddle",
         "ERNIE 4.5, base, 0.3B, Paddle layout",
     ),
+    *_ernie_with_experts("21B-A3B", "chat", ernie_sizes.A3B),
+    *_ernie_with_experts("300B-A47B", "chat", ernie_sizes.A47B),
+    *_ernie_with_experts("VL-28B-A3B", "pictures", ernie_sizes.VL_A3B),
+    *_ernie_with_experts("VL-424B-A47B", "pictures", ernie_sizes.VL_A47B),
     _decoder("qwen2.5_0.5b_instruct", "Qwen/Qwen2.5-0.5B-Instruct", "Qwen2.5, chat, 0.5B"),
     _decoder("qwen2.5_1.5b_instruct", "Qwen/Qwen2.5-1.5B-Instruct", "Qwen2.5, chat, 1.5B"),
     _decoder("qwen2.5_7b_instruct", "Qwen/Qwen2.5-7B-Instruct", "Qwen2.5, chat, 7B"),

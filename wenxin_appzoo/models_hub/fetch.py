@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 from wenxin_appzoo.common.errors import UserError, did_you_mean
-from wenxin_appzoo.models_hub.cache import cached, cached_config
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.models_hub.cache import cached, cached_config, written_config
 from wenxin_appzoo.models_hub.catalog import CATALOG, Archive, Entry, Files, Repository, by_name
+from wenxin_appzoo.models_hub.layout import CONFIG
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPOSITORY = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_WORD}/{_WORD}", re.ASCII)
@@ -31,10 +33,21 @@ def fetch_config(name: str) -> Path:
         return path
     known_as, source = _source(name)
     if isinstance(source, Repository):
-        from wenxin_appzoo.models_hub.huggingface import config_snapshot  # Slow to import.
-
-        return config_snapshot(source.repo)
+        return _hub_config(source)
     return cached_config(known_as, source)
+
+
+def _hub_config(source: Repository) -> Path:
+    """The sizes in the catalog save a connection, but give way to the model's own file."""
+    from huggingface_hub import try_to_load_from_cache  # Slow to import.
+
+    from wenxin_appzoo.models_hub.huggingface import config_snapshot
+
+    entry = next((entry for entry in CATALOG if entry.source == source), None)
+    if entry and entry.sizes and not isinstance(try_to_load_from_cache(source.repo, CONFIG), str):
+        log.info(f"{source.repo} has not been downloaded, so its sizes come from the catalog.")
+        return written_config(entry.name, entry.sizes)
+    return config_snapshot(source.repo)
 
 
 def _source(name: str) -> tuple[str, Repository | Files | Archive]:

@@ -1,13 +1,15 @@
 """What each layer keeps of a micro-batch for the backward pass, and needs only while it runs.
 
-The terms follow `networks/` and `kernels/`, operation by operation.
+The terms follow `networks/` and `kernels/`, operation by operation. Nothing here knows how much of
+a row is pictures, so the tower is charged as if all of it were, and the experts as if none were.
 """
 
 from typing import NamedTuple
 
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.encoder_config import EncoderConfig
-from wenxin_appzoo.reports.memory.parameters import Layer
+from wenxin_appzoo.networks.vision_config import VisionConfig
+from wenxin_appzoo.reports.memory.parameters import Layer, Linear
 from wenxin_appzoo.reports.memory.workload import FP32, Workload
 
 # As in `kernels`, which cannot be imported without Paddle. A test holds them equal.
@@ -23,35 +25,45 @@ class Need(NamedTuple):
 
 
 def need_of(work: Workload, layer: Layer, tokens: int, recompute: bool) -> Need:
-    state, network = FP32 * layer.hidden * tokens, work.network
+    network = work.network
+    vision = network.vision if isinstance(network, DecoderConfig) else None
+    if vision and layer.kind in ("tower", "patches"):
+        tokens *= vision.spatial_merge_size**2
+    state = FP32 * layer.hidden * tokens
     if layer.kind == "head":
         return _head(work, layer, tokens)
     if layer.kind == "classifier":  # It sees one token of each row.
         return Need(0, 0)
-    if layer.kind == "embedding" or (layer.kind == "norm" and layer.forward_only):
-        return Need(0, 2 * state)
-    if layer.kind == "norm":  # It keeps its input.
-        return Need(state, 2 * state)
-    if isinstance(network, DecoderConfig):
+    if layer.kind in ("embedding", "norm", "patches"):  # A norm keeps its input.
+        return Need(state * (layer.kind != "embedding" and not layer.forward_only), 2 * state)
+    if vision and layer.kind == "resampler":
+        return _resampler(work, vision, layer, tokens)
+    if vision and layer.kind == "tower":
+        own = _tower_block(work, vision, layer, tokens)
+    elif isinstance(network, DecoderConfig):
         own = _decoder_block(work, network, layer, tokens)
     else:
         own = _encoder_block(work, network, layer, tokens)
     kept = own.kept + _for_products(work, layer, tokens)
-    # The gradients of the feed-forward layer's two widths, and of the residual stream.
-    passing = own.passing + work.value_bytes * (layer.linears[2].outputs + layer.inner) * tokens
-    passing += 2 * state
+    passing = own.passing + 2 * state + _feed_forward_gradients(work, layer, tokens)
     if layer.forward_only:
         return Need(0, passing)
     return Need(state, kept + passing) if recompute else Need(kept, passing)
 
 
 def _decoder_block(work: Workload, config: DecoderConfig, block: Layer, tokens: int) -> Need:
-    qkv, out, gate_up, _ = block.linears
+    value, qkv, out = work.value_bytes, block.linear("qkv"), block.linear("attention_out")
+    downs = [linear for linear in block.linears if linear.role == "down"]
+    inner = sum(_rows(work, down) * down.inputs for down in downs)
     # The inputs of both norms, of attention and of SwiGLU.
-    each = 2 * FP32 * block.hidden + work.value_bytes * (qkv.outputs + gate_up.outputs)
+    each = 2 * FP32 * block.hidden + value * (qkv.outputs + 2 * inner)
     if work.kernels == "reference":  # Plain operations keep their factors too.
         turned = (qkv.outputs + out.inputs) // 2  # Queries and keys
-        each += FP32 * (2 * block.hidden + turned) + 2 * work.value_bytes * block.inner
+        each += FP32 * (2 * block.hidden + turned) + 2 * value * inner
+    if stacks := [down for down in downs if down.experts]:
+        # The router keeps its scores and its input, and its weights keep what they multiply.
+        each += FP32 * (stacks[0].experts + block.hidden * (work.kernels != "compiled"))
+        each += value * max(_rows(work, down) * down.inputs for down in stacks)
     if work.kernels == "compiled" or (_has_flash(work) and not config.attention_dropout):
         return Need(each * tokens, 0)
     # A block of queries has its scores, those masked, their softmax and a gradient.
@@ -60,39 +72,89 @@ def _decoder_block(work: Workload, config: DecoderConfig, block: Layer, tokens: 
 
 
 def _encoder_block(work: Workload, config: EncoderConfig, block: Layer, tokens: int) -> Need:
-    value = work.value_bytes
-    # The inputs of both norms, of attention and of the activation.
-    each = 2 * FP32 * block.hidden + value * (block.linears[0].outputs + block.inner)
+    each = _plain_block(work, block)
     if work.kernels == "compiled":  # Only the exact GELU can be made again.
-        return Need((each + value * block.inner * (config.activation == "gelu_tanh")) * tokens, 0)
+        kept = work.value_bytes * block.linear("up").outputs * (config.activation == "gelu_tanh")
+        return Need((each + kept) * tokens, 0)
     each += 2 * block.hidden * bool(config.hidden_dropout_prob)  # A mask has a byte a value.
-    if _has_flash(work):
-        return Need(each * tokens, 0)
-    # Padded attention keeps the softmax, and what multiplies the values if that is a copy.
-    scores, drops = block.heads * work.max_seq_len * tokens, config.attention_probs_dropout_prob > 0
-    copy = value if drops or value < FP32 else 0
-    return Need(each * tokens + (FP32 + copy + drops) * scores, 2 * FP32 * scores)
+    drops = config.attention_probs_dropout_prob > 0
+    attention = _padded_attention(work, block.heads * work.max_seq_len * tokens, drops)
+    return Need(each * tokens + attention.kept, attention.passing)
 
 
-def _for_products(work: Workload, block: Layer, tokens: int) -> int:
-    """What a block's linear layers and their adapters keep."""
+def _tower_block(work: Workload, config: VisionConfig, block: Layer, patches: int) -> Need:
+    # Its GELU is of plain operations, which keep a sigmoid.
+    each = _plain_block(work, block) + work.value_bytes * config.intermediate_size
+    longest = min(
+        work.max_seq_len * config.spatial_merge_size**2, work.max_pixels // config.patch_size**2
+    )
+    attention = _padded_attention(work, block.heads * longest * patches, drops=False)
+    return Need(each * patches + attention.kept, attention.passing)
+
+
+def _plain_block(work: Workload, block: Layer) -> int:
+    """For each token, the inputs of both norms, of attention and of the activation."""
+    widths = block.linear("qkv").outputs + block.linear("up").outputs
+    return 2 * FP32 * block.hidden + work.value_bytes * widths
+
+
+def _padded_attention(work: Workload, scores: int, drops: bool) -> Need:
+    """It keeps the softmax, and what multiplies the values if that is a copy."""
+    if work.kernels == "compiled" or _has_flash(work):
+        return Need(0, 0)
+    copy = work.value_bytes if drops or work.value_bytes < FP32 else 0
+    return Need((FP32 + copy + drops) * scores, 2 * FP32 * scores)
+
+
+def _resampler(work: Workload, config: VisionConfig, layer: Layer, tokens: int) -> Need:
+    """The inputs of three norms and of two GELUs. It is never recomputed."""
+    width = config.merged_size
+    each = FP32 * (2 * width + layer.hidden) + 2 * work.value_bytes * width
+    return Need(each * tokens + _for_products(work, layer, tokens), 3 * FP32 * width * tokens)
+
+
+def _rows(work: Workload, linear: Linear) -> int:
+    """How often a token passes a linear layer. Of two pools of experts it takes the wider."""
+    if not linear.experts:
+        return 1
+    assert isinstance(work.network, DecoderConfig) and work.network.experts
+    widths = work.network.experts.widths
+    return work.network.experts.active * (f".{max(widths, key=widths.__getitem__)}." in linear.name)
+
+
+def _feed_forward_gradients(work: Workload, block: Layer, tokens: int) -> int:
+    """Those of its two widths. Experts also have a row of the block's width for each pick."""
+    value, needs = work.value_bytes, [0]
+    for up in (linear for linear in block.linears if linear.role in ("up", "gate_up")):
+        down = block.linear(f"{up.name.removesuffix(up.role)}down")
+        each = value * (up.outputs + down.inputs) + 2 * FP32 * block.hidden * bool(up.experts)
+        # Without compiled kernels, each expert's gradient exists before they are stacked.
+        unstacked = up.size * (bool(up.experts) and up.learns and work.kernels != "compiled")
+        needs.append(each * _rows(work, up) * tokens + FP32 * unstacked)
+    return max(needs)
+
+
+def _for_products(work: Workload, layer: Layer, tokens: int) -> int:
+    """What a layer's linear layers and their adapters keep."""
     value, lora, each, copies = work.value_bytes, work.lora, 0, 0
-    qkv, out, up, _ = block.linears
-    for linear in block.linears:
+    for linear in layer.linears:
         dropped = bool(lora and lora.dropout and linear.rank)
-        after_norm = linear is qkv or linear is up
+        after_norm = linear.role in ("qkv", "up", "gate_up", "out")
         if work.kernels == "compiled":
             # A frozen weight needs no input. The output of a norm or an activation is made again,
             # unless it has come through Fleet's exchange between tensor-parallel ranks.
-            held = linear is out or (block.split and after_norm and not lora)
-            inputs = int(dropped or (held and (not lora or linear.rank > 0)))
+            made_again = after_norm or (linear.role in ("down", "second") and layer.kind != "tower")
+            held = linear.experts or not made_again or (layer.split and after_norm and not lora)
+            own = value * linear.inputs * bool(dropped or (held and (not lora or linear.rank)))
         else:
             # An adapter makes a 16-bit copy of its own of a norm's fp32 output.
             inputs = 1 + (dropped or (value < FP32 and after_norm and linear.rank > 0))
-            each += linear.inputs * dropped
-        each += value * (inputs * linear.inputs + linear.rank)
+            own = (value * inputs + dropped) * linear.inputs
+        each += _rows(work, linear) * (own + value * linear.rank)
         if value < FP32:  # Autocast copies the weights in every forward pass.
-            copies += value * linear.inputs * linear.outputs
+            copies += value * linear.size
+        if linear.experts:  # The adapters of a fused matrix are joined in every pass.
+            copies += value * linear.experts * linear.rank * (linear.inputs + linear.outputs)
     return each * tokens + copies
 
 

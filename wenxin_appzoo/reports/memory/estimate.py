@@ -1,9 +1,15 @@
 """The peak memory of a training step, on each stage of a layout."""
 
+import heapq
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
-from wenxin_appzoo.parallel.layout import layer_sizes
+from wenxin_appzoo.parallel.layout import layer_sizes, obstacle
+from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.parallel.partition import cut_points
 from wenxin_appzoo.reports.memory.activations import need_of
 from wenxin_appzoo.reports.memory.parameters import Layer, Weight, layers_of, weights_of
@@ -32,41 +38,57 @@ class Memory:
 
 
 class Estimator:
-    """It remembers splits and cuts, which a search asks for again and again."""
+    """It remembers splits, cuts and obstacles, which a search asks for again and again."""
 
     def __init__(self, work: Workload) -> None:
         self.work = work
         self._layers: dict[int, list[Layer]] = {}
         self._cuts: dict[tuple[str, int], list[int]] = {}
+        self._allowed: dict[Parallel, bool] = {}
 
     def with_length(self, max_seq_len: int) -> "Estimator":
-        other = Estimator(replace(self.work, max_seq_len=max_seq_len))
-        other._layers, other._cuts = self._layers, self._cuts
+        other = copy(self)
+        other.work = replace(self.work, max_seq_len=max_seq_len)
         return other
 
+    def allows(self, parallel: Parallel) -> bool:
+        """Copies never stand in the way, and adapters only move a pipeline's cuts."""
+        if (key := replace(parallel, dp_size=None)) not in self._allowed:
+            self._allowed[key] = not obstacle(key, self.work.network, None, self.work.frozen_tower)
+        return self._allowed[key]
+
     def stages(self, setup: Setup) -> list[Memory]:
-        parallel = setup.parallel
-        return [
-            _on_device(self.work, setup, layers, min(parallel.pp_size - index, setup.accumulation))
-            for index, layers in enumerate(self.layers_by_stage(setup))
-        ]
+        return list(self._each_stage(setup))
 
     def peak(self, setup: Setup) -> int:
-        return max(stage.total for stage in self.stages(setup))
+        return max(stage.total for stage in self._each_stage(setup))
 
-    def layers_by_stage(self, setup: Setup) -> list[list[Layer]]:
-        work, parallel = self.work, setup.parallel
+    def stays_within(self, setup: Setup, memory: float) -> bool:
+        return all(stage.total <= memory for stage in self._each_stage(setup))
+
+    def _each_stage(self, setup: Setup) -> Iterator[Memory]:
+        parallel = setup.parallel
         if parallel.tp_size not in self._layers:
-            self._layers[parallel.tp_size] = layers_of(work, parallel.tp_size)
+            self._layers[parallel.tp_size] = layers_of(self.work, parallel.tp_size)
         layers = self._layers[parallel.tp_size]
-        if parallel.pp_size == 1:
-            return [layers]
-        assert isinstance(work.network, DecoderConfig)
+        for index, (start, stop) in enumerate(pairwise(self._cut_points(parallel, len(layers)))):
+            in_flight = min(parallel.pp_size - index, setup.accumulation)
+            yield _on_device(self.work, setup, layers[start:stop], in_flight)
+
+    def _cut_points(self, parallel: Parallel, layers: int) -> list[int]:
         method, stages = key = parallel.pp_partition_method, parallel.pp_size
+        if stages == 1:
+            return [0, layers]
         if key not in self._cuts:
-            self._cuts[key] = cut_points(method, layer_sizes(work.network, work.lora), stages)
-        points = self._cuts[key]
-        return [layers[points[stage] : points[stage + 1]] for stage in range(stages)]
+            points = cut_points(method, self._sizes, stages)
+            # The layers for pictures are never cut from the embedding.
+            self._cuts[key] = [0, *(point + layers - points[-1] for point in points[1:])]
+        return self._cuts[key]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        assert isinstance(self.work.network, DecoderConfig)
+        return layer_sizes(self.work.network, self.work.lora, self.work.frozen_tower)
 
 
 def _on_device(work: Workload, setup: Setup, layers: list[Layer], in_flight: int) -> Memory:
@@ -86,7 +108,7 @@ def _on_device(work: Workload, setup: Setup, layers: list[Layer], in_flight: int
         need.passing + _passing_weights(layer, setup, stage) for layer, need in needs.items()
     )
     # By the update the activations have gone. Offloaded moments visit a tensor at a time.
-    in_update = 2 * FP32 * max((weight.size for weight in learning), default=0) * offloads
+    in_update = 2 * max((weight.bytes for weight in learning), default=0) * offloads
     if copies > 1 and stage == 0:  # Fleet copies all gradients into buckets to average them.
         in_update = max(in_update, _share(learning, 1, stage))
     return Memory(
@@ -103,15 +125,24 @@ def _on_device(work: Workload, setup: Setup, layers: list[Layer], in_flight: int
 def _share(weights: list[Weight], ranks: int, stage: int) -> int:
     """The most that one of `ranks` has. Stage 3 slices tensors; the others deal them out whole."""
     if stage == 3:
-        return FP32 * sum(w.size if w.whole else -(-w.size // ranks) for w in weights)
-    sizes = [weight.size for weight in weights]
-    return FP32 * max([-(-sum(sizes) // ranks), *sizes])
+        return sum(w.bytes if w.whole else -(-w.bytes // ranks) for w in weights)
+    sizes = tuple(weight.bytes for weight in weights)
+    return sum(sizes) if ranks == 1 else _fullest_hand(sizes, ranks, largest_first=stage == 1)
+
+
+@lru_cache(maxsize=256)
+def _fullest_hand(sizes: tuple[int, ...], ranks: int, largest_first: bool) -> int:
+    """Fleet gives each tensor to whoever has least. Stacks of experts are too large to even out."""
+    hands = [0] * min(ranks, len(sizes))
+    for size in sorted(sizes, reverse=True) if largest_first else sizes:
+        heapq.heapreplace(hands, hands[0] + size)
+    return max(hands, default=0)
 
 
 def _passing_weights(layer: Layer, setup: Setup, stage: int) -> int:
     """Weights and gradients that exist only during this layer's backward pass."""
-    learning = [weight.size for weight in layer.weights if weight.learns]
-    gathered = sum(w.size for w in layer.weights if not w.whole) if stage == 3 else 0
+    learning = [weight.bytes for weight in layer.weights if weight.learns]
+    gathered = sum(w.bytes for w in layer.weights if not w.whole) if stage == 3 else 0
     # A new gradient is whole before it is added to an earlier one, or sent to its owner.
     stays = stage < 2 or (stage == 3 and all(weight.whole for weight in layer.weights))
     fresh = max(learning, default=0) if setup.accumulation > 1 or not stays else 0
@@ -119,4 +150,4 @@ def _passing_weights(layer: Layer, setup: Setup, stage: int) -> int:
     product = sum(learning) if layer.kind == "head" else 0
     if product and layer.split:  # There each product goes straight into the gradient.
         fresh = 0
-    return FP32 * (gathered + fresh + product)
+    return gathered + fresh + product

@@ -1,12 +1,17 @@
 """A network's tensors, layer by layer, as one tensor-parallel rank holds them."""
 
+import math
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from wenxin_appzoo.adapters.options import is_target
-from wenxin_appzoo.common.errors import UserError, did_you_mean
+from wenxin_appzoo.adapters.options import is_adaptable, part_widths
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_shapes import Shape, layer_shapes
 from wenxin_appzoo.networks.encoder_config import EncoderConfig, TwoStackConfig
-from wenxin_appzoo.reports.memory.workload import Workload
+from wenxin_appzoo.reports.memory.workload import FP32, Workload
+
+# `tower` is one of its blocks, and `patches` the rest of it: its input layer and its last norm.
+Kind = Literal["embedding", "block", "norm", "head", "classifier", "tower", "patches", "resampler"]
 
 
 class Weight(NamedTuple):
@@ -14,29 +19,46 @@ class Weight(NamedTuple):
     learns: bool
     whole: bool = False  # Even under sharding stage 3.
 
+    @property
+    def bytes(self) -> int:
+        return FP32 * self.size
+
 
 class Linear(NamedTuple):
+    name: str  # Within its layer, such as `qkv` or `mixture.text.down`.
     inputs: int
     outputs: int
+    learns: bool
     rank: int  # Of all its adapters together.
+    experts: int  # How many are stacked, or 0 for a plain matrix.
+
+    @property
+    def role(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def size(self) -> int:
+        return (self.experts or 1) * self.inputs * self.outputs
 
 
 class Layer(NamedTuple):
-    kind: Literal["embedding", "block", "norm", "head", "classifier"]
+    kind: Kind
     weights: tuple[Weight, ...]
     hidden: int
-    linears: tuple[Linear, ...] = ()  # Of a block: qkv, attention's output, up, down.
+    linears: tuple[Linear, ...] = ()
     heads: int = 0
     split: bool = False  # Over tensor-parallel ranks.
     forward_only: bool = False
 
-    @property
-    def inner(self) -> int:
-        return self.linears[-1].inputs
+    def linear(self, name: str) -> Linear:
+        return next(linear for linear in self.linears if linear.name == name)
 
 
 def layers_of(work: Workload, tp_size: int = 1) -> list[Layer]:
-    """A decoder's are those that a pipeline cuts. A tied matrix is in the first and the last."""
+    """A decoder's are those that a pipeline cuts, with any for pictures after the embedding.
+
+    A tied matrix is in the first and the last.
+    """
     if isinstance(work.network, DecoderConfig):
         return _decoder(work, work.network, tp_size)
     return _encoder(work, work.network)
@@ -56,40 +78,53 @@ def count(work: Workload) -> tuple[int, int]:
     return sum(w.size for w in weights), sum(w.size for w in weights if w.learns)
 
 
-def require_targets(work: Workload) -> None:
-    """Or a slip would be planned as a run with nothing to learn."""
-    keys, depths = ("qkv", "attention_out", "gate_up", "up", "down"), work.network.num_hidden_layers
-    for target in (work.lora and work.lora.targets) or ():
-        offered = [name for i in range(depths) for key in keys for name in _names(work, i, key)]
-        if not any(is_target(name, target) for name in offered):
-            known = sorted({name.rpartition(".")[2] for name in offered})
-            raise UserError(
-                f"model.lora.targets: '{target}' matches no layer.{did_you_mean(target, known)} "
-                f"Choose from {', '.join(known)}."
-            )
+def count_active(config: DecoderConfig) -> int:
+    """Of the network without adapters, what a token of text passes through."""
+    active = config.experts.active if config.experts else 0
+    return sum(
+        shape.size // shape.weight[0] * active if len(shape.weight) == 3 else shape.size
+        for path, shape in layer_shapes(config).items()
+        if not {"tower", "resampler", "vision"} & set(path.split("."))
+    )
+
+
+def adaptable_names(work: Workload) -> set[str]:
+    """What `model.lora.targets` can choose from."""
+    config = work.network
+    if isinstance(config, DecoderConfig):
+        shapes = layer_shapes(config)
+    else:
+        blocks = (_encoder_shapes(config, depth) for depth in range(config.num_hidden_layers))
+        shapes = {path: shape for block in blocks for path, shape in block.items()}
+    return {name for path, shape in shapes.items() for name in _parts(work, path, shape)}
 
 
 def _decoder(work: Workload, config: DecoderConfig, tp_size: int) -> list[Layer]:
-    width, inner, family = config.hidden_size, config.intermediate_size // tp_size, config.family
-    qkv = tuple(part // tp_size for part in config.qkv_widths)
-    shapes = {
-        "qkv": (width, qkv, config.has(family.qkv_bias)),
-        "attention_out": (qkv[0], (width,), config.has(family.output_bias)),
-        "gate_up": (width, (inner, inner), config.has(family.mlp_bias)),
-        "down": (inner, (width,), config.has(family.mlp_bias)),
-    }
-    learns, heads = work.lora is None, config.num_attention_heads // tp_size
-    norm = (Weight(width, learns, whole=True),)
-    blocks = [
-        _block(work, depth, shapes, norm * 2, heads)._replace(split=tp_size > 1)
-        for depth in range(config.num_hidden_layers)
-    ]
+    groups: dict[str, dict[str, Shape]] = defaultdict(dict)
+    for path, shape in layer_shapes(config).items():
+        parts = path.split(".")
+        length = parts.index("blocks") + 2 if "blocks" in parts else 2
+        groups[".".join(parts[:length])][path] = shape
+    width, learns = config.hidden_size, work.lora is None
+
+    def layer(name: str, empty: Layer, learns: bool = learns) -> Layer:
+        return _filled(work, empty, f"network.{name}", groups[f"network.{name}"], learns, tp_size)
+
     shares = 1 if config.vocab_size % tp_size else tp_size
     table = width * config.vocab_size // shares
+    layers = [Layer("embedding", (Weight(table, learns, config.tie_word_embeddings),), width)]
+    if vision := config.vision:
+        tower = Layer("tower", (), vision.hidden_size, forward_only=work.frozen_tower)
+        block, sees = tower._replace(heads=vision.num_heads), learns and not work.frozen_tower
+        layers += [layer(f"tower.blocks.{depth}", block, sees) for depth in range(vision.depth)]
+        layers.append(layer("tower", tower._replace(kind="patches"), sees))
+        layers.append(layer("resampler", Layer("resampler", (), width)))
+    heads = config.num_attention_heads // tp_size
+    block = Layer("block", (), width, heads=heads, split=tp_size > 1)
     return [
-        Layer("embedding", (Weight(table, learns, config.tie_word_embeddings),), width),
-        *blocks,
-        Layer("norm", norm, width),
+        *layers,
+        *(layer(f"blocks.{depth}", block) for depth in range(config.num_hidden_layers)),
+        layer("norm", Layer("norm", (), width)),
         Layer("head", (Weight(table, learns, whole=True),), width, split=shares > 1),
     ]
 
@@ -105,14 +140,14 @@ def _encoder(work: Workload, config: EncoderConfig) -> list[Layer]:
     )
     tables = tuple(Weight(count * wide, below) for count in rows)
     blocks = [
-        _encoder_block(work, config.of_block(depth), depth, below if depth < shared else learns)
+        _encoder_block(work, config, depth, below if depth < shared else learns)
         for depth in range(config.num_hidden_layers)
     ]
     # With two stacks, the embeddings' norm comes after the shared one, and then the bridge.
     joint = (*_layer_norm(wide, below), Weight(wide * narrow * bool(shared), below))
     lower = [Layer("embedding", tables, wide), *blocks[:shared], Layer("norm", joint, wide)]
-    head = _dense(narrow, narrow, True) + _dense(narrow, work.labels, True)
-    head = tuple(weight._replace(whole=True) for weight in head)
+    sizes = narrow * narrow, narrow, narrow * work.labels, work.labels
+    head = (Weight(size, True, whole=True) for size in sizes)
     return [
         *(layer._replace(forward_only=frozen) for layer in lower),
         *blocks[shared:],
@@ -121,45 +156,51 @@ def _encoder(work: Workload, config: EncoderConfig) -> list[Layer]:
 
 
 def _encoder_block(work: Workload, config: EncoderConfig, depth: int, learns: bool) -> Layer:
-    width, inner = config.hidden_size, config.intermediate_size
-    shapes = {
-        "qkv": (width, (width,) * 3, True),
-        "attention_out": (width, (width,), True),
-        "up": (width, (inner,), True),
-        "down": (inner, (width,), True),
+    own = config.of_block(depth)
+    norms = _layer_norm(own.hidden_size, learns) * 2
+    block = Layer("block", norms, own.hidden_size, heads=own.num_attention_heads)
+    return _filled(work, block, f"network.blocks.{depth}", _encoder_shapes(config, depth), learns)
+
+
+def _encoder_shapes(config: EncoderConfig, depth: int) -> dict[str, Shape]:
+    width, inner = config.of_block(depth).hidden_size, config.of_block(depth).intermediate_size
+    sides = {
+        "qkv": (width, 3 * width),
+        "attention_out": (width, width),
+        "up": (width, inner),
+        "down": (inner, width),
     }
-    return _block(work, depth, shapes, _layer_norm(width, learns) * 2, config.num_attention_heads)
-
-
-def _block(
-    work: Workload,
-    depth: int,
-    shapes: dict[str, tuple[int, tuple[int, ...], bool]],
-    norms: tuple[Weight, ...],
-    heads: int,
-) -> Layer:
-    """`shapes` gives each linear layer's inputs, the widths of its parts, and if it has a bias."""
-    linears, weights, lora = [], list(norms), work.lora
-    for key, (inputs, parts, bias) in shapes.items():
-        weights += _dense(inputs, sum(parts), norms[0].learns, bias)
-        named = zip(parts, _names(work, depth, key), strict=True) if lora else ()
-        adapted = [part for part, name in named if lora and lora.adapts(name)]
-        rank = lora.rank if lora else 0
-        weights += [Weight(n * rank, True, whole=True) for part in adapted for n in (inputs, part)]
-        linears.append(Linear(inputs, sum(parts), rank * len(adapted)))
-    return Layer("block", tuple(weights), linears[0].inputs, tuple(linears), heads)
-
-
-def _dense(inputs: int, outputs: int, learns: bool, bias: bool = True) -> tuple[Weight, ...]:
-    return Weight(inputs * outputs, learns), Weight(outputs * bias, learns, whole=True)
+    return {f"network.blocks.{depth}.{key}": Shape(own, True, True) for key, own in sides.items()}
 
 
 def _layer_norm(width: int, learns: bool) -> tuple[Weight, ...]:
     return (Weight(width, learns, whole=True),) * 2
 
 
-def _names(work: Workload, depth: int, key: str) -> list[str]:
-    """Hugging Face's, for the parts of one of our linear layers."""
-    naming = work.network.namings[0]
-    stored = naming.find(f"network.blocks.{depth}.{key}.weight", naming.prefixes[0])
-    return [name.removesuffix(".weight") for name in stored.names] if stored else []
+def _filled(
+    work: Workload, layer: Layer, path: str, shapes: dict[str, Shape], learns: bool, ranks: int = 1
+) -> Layer:
+    """`layer`, with what one of `ranks` has of these shapes and of their adapters."""
+    weights, linears, lora = list(layer.weights), [], work.lora
+    for own, shape in shapes.items():
+        if not shape.linear:
+            whole = len(shape.weight) == 1 or ".mixture." in own
+            weight = Weight(math.prod(shape.weight), learns and "correction" not in own, whole)
+            weights += [weight] * (1 + shape.bias)
+            continue
+        *stack, inputs, outputs = shape.weight
+        down, across = (ranks if shape.split == side else 1 for side in ("inputs", "outputs"))
+        rank, parts = (lora.rank, _parts(work, own, shape)) if lora else (0, {})
+        adapted = [width // across for name, width in parts.items() if lora and lora.adapts(name)]
+        sides, name = (inputs // down, outputs // across), own.removeprefix(f"{path}.")
+        linears.append(linear := Linear(name, *sides, learns, rank * len(adapted), sum(stack)))
+        weights += [Weight(linear.size, learns), *[Weight(sides[1], learns, True)] * shape.bias]
+        factors = (side for width in adapted for side in (linear.inputs, width))
+        weights += [Weight(math.prod(stack) * side * rank, True, True) for side in factors]
+    return layer._replace(weights=tuple(weights), linears=tuple(linears))
+
+
+def _parts(work: Workload, path: str, shape: Shape) -> dict[str, int]:
+    if not (shape.linear and is_adaptable(path, work.frozen_tower)):
+        return {}
+    return part_widths(work.naming, path, shape.weight[-1])

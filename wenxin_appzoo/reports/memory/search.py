@@ -6,10 +6,9 @@ from itertools import product
 from math import isqrt
 from typing import Literal
 
-from wenxin_appzoo.parallel.layout import obstacle
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.reports.memory.estimate import Estimator
-from wenxin_appzoo.reports.memory.workload import Setup, Workload
+from wenxin_appzoo.reports.memory.workload import Setup
 
 USABLE = 0.9  # An allocator loses some memory between its blocks.
 _CARDS_IN_A_NODE = 8  # Tensor parallelism talks too much to cross nodes.
@@ -18,13 +17,13 @@ _USUAL_COUNTS = sorted(base << power for base in (2, 3) for power in range(9))
 
 
 def fits(estimator: Estimator, setup: Setup, memory: float) -> bool:
-    return estimator.peak(setup) <= USABLE * memory
+    return estimator.stays_within(setup, USABLE * memory)
 
 
-def setups(work: Workload, own: Setup, devices: int) -> list[Setup]:
+def setups(estimator: Estimator, own: Setup, devices: int) -> list[Setup]:
     """All that use every device and keep the global batch, the likely fastest first."""
-    found = []
-    for parallel in _layouts(work, own, devices):
+    work, found = estimator.work, []
+    for parallel in _layouts(estimator, own, devices):
         share = own.global_batch // (parallel.dp_size or 1)
         # A budget of tokens below one row would no longer bound a micro-batch.
         least = min(own.batch_size, work.row) if work.in_tokens else 1
@@ -43,7 +42,7 @@ def propose(estimator: Estimator, choices: list[Setup], memory: float) -> Setup 
 
 def on_more_devices(estimator: Estimator, own: Setup, devices: int, memory: float) -> Setup | None:
     for count in _USUAL_COUNTS:
-        choices = setups(estimator.work, own, count) if count > devices else []
+        choices = setups(estimator, own, count) if count > devices else []
         if propose(estimator, leanest(choices), memory):
             return propose(estimator, choices, memory)
     return None
@@ -68,17 +67,17 @@ def leanest(choices: list[Setup]) -> list[Setup]:
     return sorted(best.values(), key=_cost)
 
 
-def _layouts(work: Workload, own: Setup, devices: int) -> Iterator[Parallel]:
+def _layouts(estimator: Estimator, own: Setup, devices: int) -> Iterator[Parallel]:
     widest = max(_CARDS_IN_A_NODE, own.parallel.tp_size)
     for tp_size in (size for size in _divisors(devices) if size <= widest):
         for pp_size in _divisors(devices // tp_size):
             copies = devices // (tp_size * pp_size)
-            if own.global_batch % copies or pp_size > work.network.num_hidden_layers:
+            if own.global_batch % copies or pp_size > estimator.work.network.num_hidden_layers:
                 continue
             sizes = replace(own.parallel, dp_size=copies, tp_size=tp_size, pp_size=pp_size)
             for stage in _STAGES if copies > 1 else _STAGES[:1]:
                 parallel = replace(sizes, sharding_stage=stage, offload_optimizer=False)
-                if not obstacle(parallel, work.network, work.lora):
+                if estimator.allows(parallel):
                     yield parallel
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from wenxin_appzoo.adapters.options import Lora
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.reports.memory import search
 from wenxin_appzoo.reports.memory.estimate import Estimator
-from wenxin_appzoo.reports.memory.parameters import count
+from wenxin_appzoo.reports.memory.parameters import count, count_active
 from wenxin_appzoo.reports.memory.workload import GB, Setup, Workload
 
 _READER = "dataset_reader.train_reader.config"
@@ -46,11 +47,25 @@ def _summary(work: Workload, own: Setup, devices: int, memory: float) -> list[st
     unit = "token" if work.in_tokens else "pack" if work.packing else "row"
     return [
         f"Model:    {work.network.kind} of {total:,} parameters, of which {learning:,} learn",
+        *_experts_and_pictures(work),
         f"Batch:    {own.global_batch} {unit}(s) an update, max_seq_len {work.max_seq_len}",
         f"Devices:  {devices} x {memory / GB:g} GB, of which {search.USABLE:.0%} is counted on",
         f"Kind:     {work.device} (trainer.PADDLE_PLACE_TYPE), {work.precision}, "
         f"{work.kernels} kernels",
     ]
+
+
+def _experts_and_pictures(work: Workload) -> list[str]:
+    network, lines = work.network, []
+    if isinstance(network, DecoderConfig) and (experts := network.experts):
+        lines.append(
+            f"Experts:  {experts.active} of {experts.count}, so {count_active(network):,} "
+            "parameters are active for a token of text"
+        )
+    if isinstance(network, DecoderConfig) and network.vision:
+        tower = "frozen tower" if work.frozen_tower else "tower"
+        lines.append(f"Pictures: they fill every row for the {tower}, and none for the experts")
+    return lines
 
 
 def _verdict(estimator: Estimator, own: Setup, devices: int, memory: float) -> list[str]:
@@ -62,7 +77,7 @@ def _verdict(estimator: Estimator, own: Setup, devices: int, memory: float) -> l
         return [f"It fits: {peak} of {usable} GB."]
     else:
         lines = [f"It does not fit: {peak} of {usable} GB."]
-    choices = search.setups(work, own, devices)
+    choices = search.setups(estimator, own, devices)
     if not (found := search.propose(estimator, choices, memory)):
         return [*lines, "", *_remedies(estimator, own, choices, devices, memory)]
     lines += ["", "This fits, with the same global batch:", *_table(estimator, found)]
@@ -92,7 +107,7 @@ def _remedies(
         offer("Shorter rows", shorter[1], f"{_READER}.max_seq_len={shorter[0]}")
     if not (work.lora or work.frozen_shared_stack):
         adapted = Estimator(replace(work, lora=Lora()))
-        if setup := search.propose(adapted, search.setups(adapted.work, own, devices), memory):
+        if setup := search.propose(adapted, search.setups(adapted, own, devices), memory):
             offer("LoRA", setup, f"model.lora.rank={Lora.rank}")
     if not found:
         return [f"{opening} Make it a multiple of {devices}."]

@@ -1,10 +1,12 @@
 """What a plan takes as given, and what it may change."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from wenxin_appzoo.adapters.options import Lora
 from wenxin_appzoo.networks.families import NetworkConfig
+from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.parallel.options import Parallel
 
 GB = 1 << 30
@@ -18,14 +20,21 @@ class Workload:
     network: NetworkConfig
     lora: Lora | None
     frozen_shared_stack: bool
+    frozen_tower: bool
     labels: int
     max_seq_len: int
+    max_pixels: int  # Of one picture.
     answers: int  # In a row. Each may fill `max_seq_len`, if the prompt is short.
     in_tokens: bool
     packing: bool
     device: str
     precision: str
     kernels: Kernels
+
+    @cached_property
+    def naming(self) -> Naming:
+        """Hugging Face's, in which LoRA's targets are named."""
+        return self.network.namings[0]
 
     @property
     def row(self) -> int:
