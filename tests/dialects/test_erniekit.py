@@ -253,7 +253,7 @@ def test_their_meanings(overrides, ours, expected):
         ),
         ("learning_rate: fast", "learning_rate: expected a number"),
         ("lora_rank: 0", "lora_rank: must be at least 1"),
-        ("stage: VL-SFT\nimage_size: 3", "stage: VL-SFT is not supported"),
+        ("stage: VL-PT\nimage_size: 3", "stage: VL-PT is not supported"),
         ("stage: RM", "stage: 'RM' is not one of: SFT, DPO, PT"),
         ("fine_tuning: LoRa2", "fine_tuning: .* Did you mean 'LoRA'"),
         ("compute_type: wint4/8", 'compute_type: "wint4/8" is not supported; .* bf16 or fp16'),

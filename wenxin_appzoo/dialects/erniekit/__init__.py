@@ -10,13 +10,15 @@ from wenxin_appzoo.common.config.block import Block, Findings
 from wenxin_appzoo.common.config.sources import apply_override, read_value
 from wenxin_appzoo.common.config.yaml_syntax import parse_yaml
 from wenxin_appzoo.dialects.erniekit.catalog import OUR_SECTIONS, close_keys, open_keys
+from wenxin_appzoo.dialects.erniekit.experts import translate_experts
 from wenxin_appzoo.dialects.erniekit.model import translate_model
 from wenxin_appzoo.dialects.erniekit.readers import translate_readers
 from wenxin_appzoo.dialects.erniekit.trainer import translate_trainer
+from wenxin_appzoo.dialects.erniekit.vision import translate_vision
 
 _TELLTALES = {"stage", "fine_tuning", "train_dataset_path", "output_dir", "max_model_len", "port"}
-_STAGES = {"SFT": "Sft", "DPO": "Dpo", "PT": "Pretrain"}
-_VISION_STAGES = ("VL-SFT", "VL-PT", "OCR-VL-SFT")
+_STAGES = {"SFT": "Sft", "DPO": "Dpo", "PT": "Pretrain", "VL-SFT": "Sft"}
+_OTHER_STAGES = ("VL-PT", "OCR-VL-SFT")
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
@@ -36,12 +38,15 @@ def translate(config: Block, findings: Findings, *, only_evaluates: bool) -> Non
     """For the verbs `train` and `eval`."""
     keys = open_keys(config, findings)
     config.open("dataset_reader")  # `wenxin translate` prints the sections in this order.
-    if (stated := str(keys.block.get("stage")).upper()) in _VISION_STAGES:
-        message = f"{stated} is not supported: no model here reads images. Use SFT, DPO or PT."
+    if (stated := str(keys.block.get("stage")).upper()) in _OTHER_STAGES:
+        message = f"{stated} is not supported. Use SFT, DPO, PT or VL-SFT."
         keys.refuse_whole(keys.block.where("stage"), message)
         findings.raise_errors()
     stage = keys.choose("stage", _STAGES, "SFT")
+    if sees := stated == "VL-SFT":
+        translate_vision(keys, config, only_evaluates)
     translate_model(keys, stage, config)
+    translate_experts(keys, config.open("model"), sees)
     phases = translate_trainer(keys, config, only_evaluates)
     translate_readers(keys, stage, phases, config)
     close_keys(keys, "this run does not read it")

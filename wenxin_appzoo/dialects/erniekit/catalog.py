@@ -25,7 +25,10 @@ _RULED = f"""{LORA_KEYS} {DPO_KEYS} ref_model_update_steps mask_out_eos_token
     save_total_limit logging_strategy logging_steps load_best_model_at_end metric_for_best_model
     tensor_parallel_degree pipeline_parallel_degree pp_seg_method sharding sharding_parallel_degree
     offload_optim tensorwise_offload_optimizer
-    max_shard_size host port max_model_len max_num_seqs quantization enable_mm
+    moe_aux_loss_lambda moe_z_loss_lambda moe_orthogonal_loss_lambda moe_use_aux_free_update_coef
+    text_dataset_path text_dataset_prob modality_ratio min_pixels max_pixels variable_resolution
+    from_scratch lr_scheduler vit_lr_ratio visual_ld adaptive_norm_clip token_balance_loss
+    max_shard_size host port max_model_len max_num_seqs quantization
     max_new_tokens min_tokens temperature top_p frequency_penalty presence_penalty
     repetition_penalty enable_thinking"""
 
@@ -35,6 +38,11 @@ FIXED = {
     "num_nextn_predict_layers": (0, "multi-token prediction is not trained. Set it to 0."),
     "use_template": (True, "rows always take the chat template. For plain text, use stage PT."),
     "train_emb_only": (0, "use fine_tuning Full or LoRA."),
+    "train_moe_only": (0, "use fine_tuning Full or LoRA."),
+    "moe_use_aux_free": (True, "a router always adds its correction bias. Remove the key."),
+    "moe_group_experts": (False, "a router picks among all its experts. Remove the key."),
+    "moe_dropout_prob": (0, "a decoder drops out only in attention. Set it to 0."),
+    "use_ortho_loss_callback": (False, "moe_orthogonal_loss_lambda alone adds that loss."),
     "freeze_config": ("", "use fine_tuning LoRA to leave the network frozen."),
     "skip_data_intervals": (None, "take those rows out of the data."),
     "ignore_data_skip": (False, "a resumed run keeps its place in the data. Remove the key."),
@@ -45,29 +53,34 @@ FIXED = {
 }
 
 _NO_EFFECT = {
-    "no network here has experts": """moe_group moe_gate moe_group_experts moe_aux_loss_lambda
-        moe_orthogonal_loss_lambda moe_z_loss_lambda moe_use_hard_gate moe_use_aux_free
-        moe_use_aux_free_update_coef moe_with_send_router_loss moe_gate_lr_ratio moe_dropout_prob
-        moe_multimodal_dispatch_use_allgather use_moe use_recompute_moe train_moe_only
-        use_ortho_loss_callback use_expert_parallel expert_parallel_degree
-        expert_tensor_parallel_degree expert_max_capacity expert_min_capacity""",
+    "experts are divided as the rest of a block is, and no token is dropped": """moe_group
+        use_moe use_expert_parallel expert_parallel_degree expert_tensor_parallel_degree
+        moe_multimodal_dispatch_use_allgather moe_with_send_router_loss expert_max_capacity
+        expert_min_capacity""",
+    "a token always goes to the best experts of its own modality": "moe_gate moe_use_hard_gate",
+    "ERNIEKit applies it to the first block's router, and no published model has one": (
+        "moe_gate_lr_ratio"
+    ),
     "only quantised training reads it": """weight_quantize_algo use_fp8 fp8_format_type
         fp8_force_clear_state enable_fp8_quantize_analysis apply_hadamard hadamard_block_size
         quant_input_grad quant_weight_grad apply_online_actscale_step actscale_moving_rate
         use_lowprecision_moment optim_shard_num""",
-    "only the vision-language stages read it": """multimodal vision_model_name_or_path
-        vision_config rope_3d dataset_name text_dataset_path text_dataset_prob data_filelist
-        data_weights from_scratch same_data adaptive_norm_clip lr_scheduler decay_function
-        vit_lr_ratio visual_ld modality_interleave modality_ratio balanced_image_preprocess
-        vit_second_fwd_batch_size factor example_from_same_task_prob pseudo_sampling_prob
-        trigger_data_prob drop_history_with_k add_sys_token min_shot max_shot token_balance_loss
+    "the model's own files say whether and how it sees": """multimodal enable_mm vision_config
+        vision_model_name_or_path rope_3d spatial_conv_size tokenizer tokenizer_name chat_template
+        use_pic_id""",
+    "video is not read": """video_fps video_min_frames video_max_frames video_target_frames
+        video_frames_sample video_max_pixels video_min_pixels render_timestamp""",
+    "rows are used as they are written, and never rearranged into new ones": """dataset_name factor
+        example_from_same_task_prob pseudo_sampling_prob trigger_data_prob drop_history_with_k
+        add_sys_token min_shot max_shot""",
+    "it tunes ERNIEKit's own loader of pictures": """data_filelist data_weights same_data
+        modality_interleave balanced_image_preprocess vit_second_fwd_batch_size packing_size
         sampling_wo_replacement_data_resuming use_train_part_sharding text_use_train_part_sharding
-        packing_size tokenizer tokenizer_name video_fps video_min_frames video_max_frames
-        video_target_frames video_frames_sample corpus_name im_prefix_length use_pic_id prompt_dir
-        serialize_output one_sample_in_one_seq variable_resolution spatial_conv_size max_pixels
-        min_pixels video_max_pixels video_min_pixels adaptive_max_imgtoken_option
-        adaptive_max_imgtoken_rate drop_untrainble_sample chat_template image_token_len image_dtype
-        render_timestamp sft_shift_by_one load_args_from_api limit_mm_per_prompt""",
+        corpus_name im_prefix_length prompt_dir serialize_output one_sample_in_one_seq
+        adaptive_max_imgtoken_option adaptive_max_imgtoken_rate drop_untrainble_sample
+        image_token_len image_dtype sft_shift_by_one load_args_from_api""",
+    "only the wsd schedule reads it": "decay_function",
+    "max_model_len bounds the pictures of a request": "limit_mm_per_prompt",
     "kernels are chosen by device and precision": """use_flash_attention use_mem_eff_attn
         use_flash_attn_with_mask use_sparse_flash_attn use_attn_mask_start_row_indices
         use_attn_mask_startend_row_indices fuse_linear fuse_rope fuse_softmax_mask fuse_rms_norm
@@ -78,7 +91,8 @@ _NO_EFFECT = {
     "weights and gradients always stay in fp32": """fp16_opt_level amp_master_grad
         amp_custom_white_list amp_custom_black_list bf16_full_eval fp16_full_eval""",
     "recomputing always covers whole blocks": """recompute_granularity recompute_use_reentrant
-        no_recompute_layers refined_recompute offload_recompute_inputs use_recompute_mtp""",
+        no_recompute_layers refined_recompute offload_recompute_inputs use_recompute_mtp
+        use_recompute_moe""",
     "rows are not split over ranks; for long ones, set recompute": """sequence_parallel
         sequence_parallel_config use_sp_callback fuse_sequence_parallel_allreduce
         sep_parallel_degree context_parallel_degree split_inputs_sequence_dim""",
@@ -93,7 +107,7 @@ _NO_EFFECT = {
         distributed_dataloader dataloader_shuffle dataloader_drop_last prefetch_factor
         lazy_data_processing offline_dataset_path encode_one_turn""",
     "packs are filled in order, and never padded": """greedy_intokens buffer_size padding
-        in_tokens_batching""",
+        in_tokens_batching pad_to_max_seqlen""",
     "steps are counted, not estimated": "max_estimate_samples num_of_gpus",
     "checkpoints have one format, and always hold all that resuming needs": """unified_checkpoint
         unified_checkpoint_config disable_ckpt_quant ckpt_quant_stage use_async_save

@@ -60,7 +60,6 @@ def read_server(config: Block, findings: Findings) -> Server:
     keys.move("max_model_len", limits, "max_model_len", 2048)
     keys.move("max_num_seqs", limits, "max_num_seqs", 8)
     keys.only("quantization", None, "nothing here is quantised. Remove the key.")
-    keys.only("enable_mm", False, "no model here reads images. Remove the key.")
     keys.ignore("tensor_parallel_degree", "one process serves the whole model")
     keys.ignore(_SAMPLING, "each request states its own, as `wenxin chat` does")
     settings = _take_section(config, "inference")

@@ -46,11 +46,40 @@ def translate_readers(keys: Keys, stage: str, phases: list[str], config: Block) 
         _rows(keys, stage, kind, configs[phases[0]])  # The other reader inherits.
 
 
+def mix_in_text(keys: Keys, train: Block) -> None:
+    """VL-SFT names its sets of plain text apart. `modality_ratio` is of pictures to text."""
+    if "text_dataset_path" not in keys.block:
+        keys.ignore(("text_dataset_prob", "modality_ratio"), "text_dataset_path names no data")
+        return
+    texts = [item.strip("[]") for item in _items(keys, "modality_ratio")] or ["1", "1"]
+    if len(ratio := _numbers(keys, "modality_ratio", texts) or [1, 1]) != 2 or not all(ratio):
+        keys.refuse("modality_ratio", "expected two numbers above 0, as in [1,1].")
+    entries = []
+    for kind, share in zip(("train", "text"), ratio, strict=False):
+        sources, origin = _sources(keys, kind)[0], keys.block.where(f"{kind}_dataset_path")
+        total = sum(weight for _, weight in sources)
+        entries += [
+            adopt({"path": path, "weight": share * w / total}, origin) for path, w in sources
+        ]
+    keys.give("text_dataset_path", train, "data_path", entries)
+
+
 def _data_sets(keys: Keys, phase: str, target: Block) -> None:
     path_key, weight_key = f"{phase}_dataset_path", f"{phase}_dataset_prob"
     keys.ignore(f"{phase}_dataset_type", "each row's format is known by its keys")
     if "data_path" not in target:
         keys.require(path_key)
+    sources, weights = _sources(keys, phase)
+    mixes = phase == "train" and keys.choose("mix_strategy", _MIXES_BY_WEIGHT, "random")
+    if weights and not mixes and len({weight for _, weight in sources}) > 1:
+        keys.no_effect(weight_key, "each row is read once, unless its set's weight is 0")
+    if sources:
+        _give_sources(keys, path_key, target, sources, weighted=bool(weights and mixes))
+
+
+def _sources(keys: Keys, kind: str) -> tuple[list[tuple[str, float]], list[float]]:
+    """The sets whose weight is not 0, and the weights as they were stated."""
+    path_key, weight_key = f"{kind}_dataset_path", f"{kind}_dataset_prob"
     if not (paths := _items(keys, path_key)):
         keys.ignore(weight_key, f"{path_key} names no data")
     weights = _numbers(keys, weight_key, _items(keys, weight_key))
@@ -59,11 +88,7 @@ def _data_sets(keys: Keys, phase: str, target: Block) -> None:
         keys.refuse(weight_key, f"{message} Give one for each.")
         weights = []
     sources = [(path, w) for path, w in zip(paths, weights or [1] * len(paths), strict=True) if w]
-    mixes = phase == "train" and keys.choose("mix_strategy", _MIXES_BY_WEIGHT, "random")
-    if weights and not mixes and len({weight for _, weight in sources}) > 1:
-        keys.no_effect(weight_key, "each row is read once, unless its set's weight is 0")
-    if sources:
-        _give_sources(keys, path_key, target, sources, weighted=bool(weights and mixes))
+    return sources, weights
 
 
 def _indexed_data(keys: Keys, train: Block, trainer: Block, scores: bool) -> None:

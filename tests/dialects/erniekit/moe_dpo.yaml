@@ -1,0 +1,67 @@
+adam_beta1: 0.9
+adam_beta2: 0.95
+adam_epsilon: 1.0e-08
+amp_custom_black_list: [reduce_sum, softmax_with_cross_entropy, c_softmax_with_cross_entropy, elementwise_div,
+  sin, cos]
+amp_custom_white_list: [lookup_table, lookup_table_v2, flash_attn, matmul, matmul_v2, fused_gemm_epilogue]
+amp_master_grad: true
+attention_probs_dropout_prob: 0.1
+batch_size: 1
+compute_type: bf16
+dataloader_num_workers: 4
+disable_tqdm: true
+distributed_dataloader: true
+do_eval: true
+do_train: true
+dropout_warmup_steps: 100
+eval_dataset_path: ./examples/data/dpo-eval.jsonl
+eval_dataset_prob: '1.0'
+eval_dataset_type: erniekit
+eval_steps: 20000
+evaluation_strategy: epoch
+fine_tuning: Full
+fp16_opt_level: O2
+fuse_rope: true
+gradient_accumulation_steps: 8
+layerwise_lr_decay_bound: 1.0
+learning_rate: 5.0e-07
+logging_dir: ./vdl_log
+logging_steps: 1
+lr_scheduler_type: cosine
+max_evaluate_steps: 10000
+max_seq_len: 8192
+max_steps: 800
+min_lr: 5.0e-07
+mix_strategy: random
+model_name_or_path: baidu/ERNIE-4.5-21B-A3B-Paddle
+moe_group: mp
+num_samples_each_epoch: 6000000
+num_train_epochs: 1
+offload_optim: true
+offset_alpha: 0.0
+output_dir: ./output
+packing: true
+pipeline_parallel_config: disable_partial_send_recv enable_clear_every_step_cache enable_delay_scale_loss
+  enable_overlap_p2p_comm best_unbalanced_scheduler
+pipeline_parallel_degree: 2
+recompute: false
+recompute_use_reentrant: true
+release_grads: true
+save_steps: 100
+save_strategy: epoch
+save_total_limit: 5
+scale_loss: 8192
+seed: 42
+sequence_parallel: true
+sharding: stage1
+sharding_parallel_degree: 1
+stage: DPO
+tensor_parallel_config: sync_param sync_grad sync_moment
+tensor_parallel_degree: 4
+train_dataset_path: ./examples/data/dpo-train.jsonl
+train_dataset_prob: '1.0'
+train_dataset_type: erniekit
+unified_checkpoint: true
+use_sp_callback: true
+warmup_steps: 50
+weight_decay: 0.1

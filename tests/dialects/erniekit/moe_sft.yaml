@@ -1,0 +1,56 @@
+adam_beta1: 0.9
+adam_beta2: 0.95
+adam_epsilon: 1.0e-08
+amp_custom_black_list: [reduce_sum, softmax_with_cross_entropy, c_softmax_with_cross_entropy, elementwise_div,
+  sin, cos]
+amp_custom_white_list: [lookup_table, lookup_table_v2, flash_attn, matmul, matmul_v2, fused_gemm_epilogue]
+amp_master_grad: true
+batch_size: 1
+compute_type: bf16
+dataloader_num_workers: 1
+disable_ckpt_quant: true
+disable_tqdm: true
+do_eval: true
+do_train: true
+eval_dataset_path: ./examples/data/sft-eval.jsonl
+eval_dataset_prob: '1.0'
+eval_dataset_type: erniekit
+eval_steps: 100
+evaluation_strategy: steps
+fine_tuning: Full
+fp16_opt_level: O2
+fuse_rope: true
+gradient_accumulation_steps: 8
+learning_rate: 1.0e-05
+logging_dir: ./vdl_log
+logging_steps: 1
+lr_scheduler_type: cosine
+max_evaluate_steps: 10000
+max_seq_len: 8192
+max_steps: -1
+model_name_or_path: baidu/ERNIE-4.5-21B-A3B-Paddle
+moe_group: mp
+num_train_epochs: 1
+optim: adamw_custom
+output_dir: ./output
+pipeline_parallel_config: enable_delay_scale_loss enable_release_grads disable_partial_send_recv
+pipeline_parallel_degree: 1
+recompute: true
+recompute_use_reentrant: true
+release_grads: true
+save_steps: 100
+save_strategy: steps
+seed: 23
+sequence_parallel: true
+sharding: stage1
+stage: SFT
+tensor_parallel_degree: 2
+tensorwise_offload_optimizer: true
+train_dataset_path: ./examples/data/sft-train.jsonl
+train_dataset_prob: '1.0'
+train_dataset_type: erniekit
+unified_checkpoint: true
+use_sp_callback: true
+use_sparse_head_and_loss_fn: true
+warmup_steps: 20
+weight_decay: 0.1
