@@ -89,7 +89,7 @@ def test_every_format_gives_the_same_row():
 def test_erniekits_tags_and_indices():
     info = tagged("brief", "OK", "one ", "two ", "A", "more", "B", "C")
     info[4]["label"] = 0
-    images = [{"image_url": "red.png", "matched_text_index": index} for index in (3, 6)]
+    images = [{"image_url": "red.png", "matched_text_index": index} for index in ("3", 6.0)]
     examples = load({"text_info": info, "image_info": images, "is_system": 1})
     assert texts(examples) == [
         f"<s>brief\nUser: one {marks(1, 4)}two \nAssistant: A</s>"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.converting import convert
 from tests.language import write_rows
 from tests.pictures import COLOURS, question, reply, saved, shape, write_picture_tasks
 from tests.support import checkpoint, curve, last_weights, read, write
@@ -64,7 +65,7 @@ def test_a_model_that_cannot_see_refuses_a_picture(decoder):
         wenxin.load(decoder).generate(PROMPTS[0])
 
 
-def test_limits_travel_with_checkpoints_and_exports():
+def test_limits_travel_with_checkpoints_exports_and_conversions():
     write("model/preprocessor_config.json", {"image_mean": 0.5, "min_pixels": 784})
     settings = [f"{READER}.max_pixels=1600", "trainer.save_inference_model=true"]
     wenxin.train("sft.json", ["trainer.max_steps=2", *settings])
@@ -72,7 +73,7 @@ def test_limits_travel_with_checkpoints_and_exports():
     replies = wenxin.load(checkpoint("run", 2)).generate(PROMPTS, max_new_tokens=4)
     exported = wenxin.export("run", "exported", "ernie-paddle")
     assert wenxin.load(exported).generate(PROMPTS, max_new_tokens=4) == replies
-    stated = read("exported/preprocessor_config.json")
+    stated = read(convert("paddle", "huggingface", exported, "back") / "preprocessor_config.json")
     assert (stated["min_pixels"], stated["max_pixels"], stated["image_mean"][2]) == (784, 1600, 0.5)
 
 

@@ -21,6 +21,7 @@ for name in sys.argv[2:]:
         print(error)
 """
 SMALL = {"config.json": b"{}", "tokenizer_config.json": b"{ }", "vocab.txt": b"[PAD]\n"}
+SMALL |= {"preprocessor_config.json": b"{  }", "processor_config.json": b"{   }"}
 UNWANTED = ["modeling.py", "model.onnx", "tf_model.h5", "flax_model.msgpack", "onnx/config.json"]
 SHARDED = {
     "model.safetensors.index.json": json.dumps(

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.experts import VL, write_experts
+from tests.language import write_rows
+from tests.pictures import erniekit_row, saved, shape
 from tests.servers import eventually, started
 from tests.support import ROOT, TASKS, assert_same_weights, last_weights, read, shell, write
 from wenxin_appzoo.common.config.sources import read_document
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.webui.attachments import attachment
 from wenxin_appzoo.webui.runs import Run, check
 from wenxin_appzoo.webui.settings import Draft, settings
 from wenxin_appzoo.webui.trial import Trial
@@ -108,6 +112,20 @@ def test_no_path_leads_out_of_the_workspace(workspace, here):
         with pytest.raises(UserError, match="needs a name"):
             Run(workspace, name)
     assert workspace.data_files() == ["data/train.tsv"] and workspace.run_names() == []
+
+
+def test_no_picture_comes_from_outside_the_workspace(workspace, here):
+    write_experts(workspace.root / "models/seer", VL)
+    inside, outside = (saved(shape("red"), at / "red.png") for at in (workspace.root, here))
+    write_rows(workspace.root / "data/a.jsonl", [erniekit_row(p, "red") for p in (inside, outside)])
+    config = {
+        "dataset_reader": {"train_reader": {"config": {"data_path": "data/a.jsonl"}}},
+        "model": {"type": "Sft", "pretrained": "models/seer"},
+    }
+    said = check(workspace, config)
+    assert "has 1 bad row" in said and f"a.jsonl:2: the picture '{outside}' is outside" in said
+    with pytest.raises(UserError, match="Only a picture that you upload"):
+        attachment(inside, workspace)
 
 
 def test_an_upload_replaces_nothing_and_can_only_be_data(workspace):

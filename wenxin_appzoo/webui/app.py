@@ -23,6 +23,7 @@ _STYLE = """
 .log pre { display: flex; flex-direction: column-reverse; max-height: 320px; overflow-y: auto; }
 .log pre, .log code { background: none; font: 12px/1.5 var(--font-mono); white-space: pre-wrap; }
 #chat .message-markdown-disabled { white-space: pre-wrap; }
+#chat .message img { width: auto; max-height: 160px; }
 #heading { display: flex; gap: 1em; align-items: baseline; }
 #heading b { font-size: 1.5em; margin-right: auto; }
 """

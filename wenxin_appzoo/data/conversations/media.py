@@ -15,16 +15,15 @@ _MARK = "<image>"
 def interleaved_turns(row: Json) -> list[Turn]:
     """ERNIEKit's `text_info` and `image_info`. Neighbours with the same tag are one turn."""
     texts, images = _objects(row, "text_info", "text"), _objects(row, "image_info", "image_url")
-    if any(text.get("tag") not in ("mask", "no_mask") for text in texts):
-        raise ValueError("tag each item of 'text_info' as 'mask' or 'no_mask'")
     before: list[list[Json]] = [[] for _ in range(len(texts) + 1)]
     for image in images:
         index = image.get("matched_text_index", 0)
-        if type(index) is not int or not 0 <= index <= len(texts):
+        number = str(index).removesuffix(".0")  # As a table may have saved it.
+        if not number.isdecimal() or int(number) > len(texts):
             raise ValueError(f"'matched_text_index' is {index!r:.20}; give a text's number, from 0")
         if image.get("image_type") == "video":
             raise ValueError(NO_VIDEO)
-        before[index].append({"type": "image", "image": image["image_url"]})
+        before[int(number)].append({"type": "image", "image": image["image_url"]})
     messages: list[Json] = []
     for role, run in groupby(zip(texts, before, strict=False), lambda item: _role(item[0])):
         message: Json = {"role": role, "content": []}
@@ -81,7 +80,9 @@ def _with_gaps(turn: Turn) -> Turn:
 
 
 def _role(text: Json) -> str:
-    if text["tag"] == "no_mask":
+    if (tag := str(text.get("tag")).strip().lower()) not in ("mask", "no_mask"):
+        raise ValueError(f"a text's tag is {text.get('tag')!r:.20}; write 'mask' or 'no_mask'")
+    if tag == "no_mask":
         return "assistant"
     return "tool" if text.get("tool_response") else "user"
 
