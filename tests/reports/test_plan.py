@@ -1,10 +1,13 @@
 """`wenxin plan`."""
 
+import gc
 import re
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 
 from tests.experts import MOE, VL
@@ -80,6 +83,21 @@ def stages_of(network, *overrides, devices=1):
     return Estimator(work).stages(setup)
 
 
+def built(network, overrides):
+    from wenxin_appzoo.adapters.lora import attach_lora
+    from wenxin_appzoo.common.registry import MODELS
+    from wenxin_appzoo.data.assets import Assets
+    from wenxin_appzoo.data.labels import Labels
+
+    config = load_config(config_for(network), overrides, "plan")
+    work, options = read_run(config, 1)[0], config.model()
+    assets = Assets(None, 40, Labels(tuple(map(str, range(work.labels)))))
+    model = MODELS.find(options.type)(options, work.network, assets)
+    if work.lora:
+        attach_lora(model, work.naming, work.lora, work.frozen_tower)
+    return work, model
+
+
 def offers(text):
     return [line.split() for line in text.splitlines() if re.match(r"  [\w.]+=", line)]
 
@@ -106,17 +124,7 @@ def offers(text):
     ],
 )
 def test_the_counts_are_those_of_the_built_model(network, overrides):
-    from wenxin_appzoo.adapters.lora import attach_lora
-    from wenxin_appzoo.common.registry import MODELS
-    from wenxin_appzoo.data.assets import Assets
-    from wenxin_appzoo.data.labels import Labels
-
-    config = load_config(config_for(network), overrides, "plan")
-    work, options = read_run(config, 1)[0], config.model()
-    assets = Assets(None, 40, Labels(tuple(map(str, range(work.labels)))))
-    model = MODELS.find(options.type)(options, work.network, assets)
-    if work.lora:
-        attach_lora(model, work.network.namings[0], work.lora, work.frozen_tower)
+    work, model = built(network, overrides)
     sizes = [(int(p.size), not p.stop_gradient) for p in model.parameters()]
     assert count(work) == (sum(n for n, _ in sizes), sum(n for n, learns in sizes if learns))
     if work.network.kind == "decoder":
@@ -132,6 +140,36 @@ def test_the_counts_are_the_published_ones(network, published):
     assert count(run_of(config_for(network))[0]) == (published, published)
     [memory] = stages_of(network, CARD)
     assert memory.weights == memory.gradients == memory.optimiser / 2 == 4 * published
+
+
+@pytest.mark.parametrize("lora", ["null", '{"rank": 2}'])
+def test_a_layer_keeps_what_paddle_allocates_for_it(lora):
+    import paddle
+
+    from wenxin_appzoo.kernels.attention import Packed
+    from wenxin_appzoo.kernels.causal import Branches
+
+    text = VL["text_config"] | {"moe_intermediate_size": [256, 8]}
+    cpu = "trainer.PADDLE_PLACE_TYPE=cpu"
+    work, model = built(VL | {"text_config": text}, [cpu, SEEING, f"model.lora={lora}"])
+    if work.kernels != "compiled" or paddle.get_device() != "cpu":
+        pytest.skip("The terms are exact only for the compiled kernels.")
+    network, layers, tokens = model.network, layers_of(work), 256
+    places, turns = paddle.arange(tokens), paddle.ones([4 * tokens, 1, 4])
+    context = network.context(places, Branches(np.array([[tokens]])), places)
+    allocated = partial(paddle.base.core.host_memory_stat_current_value, "Allocated", 0)
+    for layer, module, rows, rest in (
+        (layers[1], network.tower.blocks[0], 4 * tokens, (turns, turns, Packed(np.r_[4 * tokens]))),
+        (layers[4], network.resampler, 4 * tokens, ()),
+        (layers[6], network.blocks[1], tokens, (context,)),
+    ):
+        states = paddle.randn([rows, layer.hidden if rows == tokens else 16])
+        states.stop_gradient = False
+        gc.collect()
+        before, output = allocated(), module(states, *rest)
+        kept = activations.need_of(work, layer, tokens, recompute=False).kept
+        assert allocated() - before == pytest.approx(kept, rel=0.1), layer.kind
+        del output
 
 
 def test_the_chunks_are_those_of_the_kernels():
