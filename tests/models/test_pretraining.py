@@ -1,5 +1,6 @@
 """Pretraining, from the config to a model that continues a text."""
 
+import json
 import math
 from pathlib import Path
 
@@ -48,6 +49,20 @@ def test_an_isolated_document_is_scored_as_if_it_were_alone(decoder):
     assert joined[0] != pytest.approx(joined[1], rel=1e-3)
     same_ends = (["x", "a1", "a234", "a"], ["x", "a234", "a1", "a"])
     assert total_loss(same_ends[0], True) == pytest.approx(total_loss(same_ends[1], True), 1e-5)
+
+
+def test_a_capped_evaluation_scores_each_data_set_by_its_size(decoder):
+    def loss(paths, batches):
+        dev = json.dumps({"data_path": paths, "max_seq_len": 5, "batch_size": 1})
+        settings = f"dataset_reader.dev_reader.config={dev}", f"trainer.max_eval_batches={batches}"
+        scores = wenxin.evaluate("pretrain.json", [*settings, f"trainer.load_parameters={decoder}"])
+        return scores["dev"]["loss"]
+
+    write("a.txt", "aaaa\n" * 10)  # With its end token, a line is a row.
+    write("b.txt", "bbbb\n" * 30)
+    a, b = loss("a.txt", 1), loss("b.txt", 1)
+    assert a != pytest.approx(b, rel=1e-3)
+    assert loss(["a.txt", "b.txt"], 4) == pytest.approx((a + 3 * b) / 4, rel=1e-5)
 
 
 def test_the_resolved_config_of_a_split_runs_again_and_other_rows_do_not_resume():

@@ -79,10 +79,13 @@ def test_filled_updates_are_all_whole_and_resume_exactly():
 def test_a_capped_evaluation_scores_the_first_rows(said):
     sizes = "trainer.max_steps=1", "dataset_reader.dev_reader.config.batch_size=1"
     whole = train("first", *sizes, "trainer.max_eval_batches=3")
-    assert "Only the first" not in said()
+    assert "rows are scored" not in said()
     longer = "dataset_reader.dev_reader.config.data_path=sft.jsonl"
     assert train("run", *sizes, longer, "trainer.max_eval_batches=3")["dev"] == whole["dev"]
-    assert "Only the first 3 of 7 dev rows" in said()
+    assert "Only 3 of the 7 dev rows" in said()
+    blend = '[{"path": "sft.jsonl", "weight": 0}, {"path": "sft_dev.jsonl", "weight": 1}]'
+    blended = f"dataset_reader.dev_reader.config.data_path={blend}"
+    assert train("run", *sizes, blended, "trainer.max_eval_batches=3")["dev"] == whole["dev"]
 
 
 def test_without_keep_best_the_runs_model_is_its_newest():

@@ -113,6 +113,11 @@ def batches_by_length(lengths: np.ndarray, config: ReaderConfig) -> list[np.ndar
     return _between(order, _cut(order, lengths, config))
 
 
+def rows_in_batches(lengths: np.ndarray, config: ReaderConfig, batches: int) -> int:
+    """How many rows, from the top, fill that many batches."""
+    return int(_cut(np.arange(len(lengths)), lengths, config)[: batches + 1][-1])
+
+
 def _between(order: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
     return [order[start:stop] for start, stop in pairwise(bounds.tolist())]
 

@@ -103,6 +103,9 @@ class Examples:
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples({name: column.take(rows) for name, column in self._columns.items()})
 
+    def shortened(self, rows: int) -> "Examples":
+        return self.take(np.arange(rows))
+
     def padded(self, pad_id: int) -> dict[str, np.ndarray]:
         """The inputs of a static graph, each `[rows, longest row]`."""
         real = np.arange(self.lengths.max()) < self.lengths[:, None]

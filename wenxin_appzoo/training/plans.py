@@ -1,14 +1,9 @@
-"""The trainer's variations on the batch plan."""
+"""The trainer's variation on the batch plan."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
-import numpy as np
-
 from wenxin_appzoo.data.batching import BatchPlan, Update
-from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.options import ReaderConfig
 
 
 class FilledPlan(BatchPlan):
@@ -27,11 +22,3 @@ class FilledPlan(BatchPlan):
 
     def _one_by_one(self) -> BatchPlan:
         return BatchPlan(self.examples, self.config, 1, self.seed)
-
-
-def first_batches(data: Examples, config: ReaderConfig, limit: int | None) -> np.ndarray | None:
-    """The rows that fill `limit` batches, from the top. None if that leaves none out."""
-    if limit is None:
-        return None
-    groups = BatchPlan(data, replace(config, shuffle=False), limit, seed=0).epoch(0)
-    return np.arange(sum(map(len, groups[0]))) if len(groups) > 1 else None

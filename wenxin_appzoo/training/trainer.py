@@ -21,7 +21,7 @@ from wenxin_appzoo.common.errors import Interrupted, UserError, did_you_mean
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import TRAINERS, Registrable
-from wenxin_appzoo.data.batching import BatchPlan, Update, batches_by_length
+from wenxin_appzoo.data.batching import BatchPlan, Update, batches_by_length, rows_in_batches
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.models.model import Model
@@ -32,7 +32,7 @@ from wenxin_appzoo.training.interruption import Interruption
 from wenxin_appzoo.training.monitor import Monitor
 from wenxin_appzoo.training.optimizer import Optimizer
 from wenxin_appzoo.training.options import TrainerOptions
-from wenxin_appzoo.training.plans import FilledPlan, first_batches
+from wenxin_appzoo.training.plans import FilledPlan
 from wenxin_appzoo.training.precision import LossScale, autocast, usable_precision
 from wenxin_appzoo.training.reference import saved_reference, score_reference
 from wenxin_appzoo.training.run_folder import RunFolder
@@ -188,10 +188,11 @@ class Trainer(Registrable):
     def _limit_evaluation(self) -> None:
         job, limit = self.job, self.options.max_eval_batches
         for phase, data in job.data.items():
-            rows = first_batches(data, job.batching[phase], limit) if phase != "train" else None
-            if rows is not None:
-                log.info(f"Only the first {len(rows)} of {len(data)} {phase} rows are scored.")
-                job.data[phase] = data.take(rows)
+            if limit is None or phase == "train":
+                continue
+            if (rows := rows_in_batches(data.lengths, job.batching[phase], limit)) < len(data):
+                log.info(f"Only {rows} of the {len(data)} {phase} rows are scored.")
+                job.data[phase] = data.shortened(rows)
 
     def _grade_dropout(self) -> None:
         if self.optimization.graded_dropout is None or self.model.options.dropout is not None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +20,12 @@ class Stretch:
     file: IndexedFile
     documents: range
     source: int
+    most_tokens: int | None = None
 
     @cached_property
     def tokens(self) -> range:
-        return range(*map(self.file.start_of, (self.documents.start, self.documents.stop)))
+        start, stop = map(self.file.start_of, (self.documents.start, self.documents.stop))
+        return range(start, stop)[: self.most_tokens]
 
     @property
     def targets(self) -> int:
@@ -66,6 +68,15 @@ class Windows(Examples):
 
     def take(self, rows: np.ndarray) -> Examples:
         return Examples.of([self._row(row) for row in rows.tolist()])
+
+    def shortened(self, rows: int) -> "Windows":
+        """Each stretch keeps its share of the rows, so that a score speaks for a whole blend."""
+        kept = np.diff(self._ends * rows // len(self), prepend=0).tolist()
+        stretches = [
+            replace(stretch, most_tokens=count * self._length + 1)
+            for stretch, count in zip(self.stretches, kept, strict=True)
+        ]
+        return Windows(stretches, self._length, self._isolated, self._vocab_size)
 
     def fingerprint(self) -> str:
         parts = [
