@@ -65,13 +65,17 @@ def test_a_capped_evaluation_scores_each_data_set_by_its_size(decoder):
     assert loss(["a.txt", "b.txt"], 4) == pytest.approx((a + 3 * b) / 4, rel=1e-5)
 
 
-def test_the_resolved_config_of_a_split_runs_again_and_other_rows_do_not_resume():
+def test_the_resolved_config_of_a_split_runs_again_and_other_rows_do_not_resume(said):
     split = ["dataset_reader.dev_reader=null", f"{CONFIG}.split=[5,2]", "trainer.max_steps=3"]
     wenxin.train("pretrain.json", split)
     report = read("run/data_report.json")
     assert (report["train_reader"]["used"], report["dev_reader"]["used"]) == (5, len(FACTS) - 5)
     wenxin.train("run/config.resolved.json", ["trainer.output_path=again"])
     assert_same_weights(last_weights("run"), last_weights("again"))
+    resplit = [f"{CONFIG}.split=[6,1]", "dataset_reader.dev_reader.config.split=[1,1]"]
+    wenxin.train("run/config.resolved.json", ["trainer.output_path=resplit", *resplit])
+    assert [reader["used"] for reader in read("resplit/data_report.json").values()] == [6, 1]
+    assert "train_reader's split decides" in said()
     for change in ("max_seq_len=21", "isolate_documents=false", "split=[4,3]"):
         with pytest.raises(UserError, match="these have changed: training data"):
             wenxin.train("pretrain.json", [*split, f"{CONFIG}.{change}"], resume=True)

@@ -40,10 +40,12 @@ class Inputs:
 
     def resolved(self, config: Config) -> dict[str, Any]:
         """The config with every default filled in."""
-        readers = {}
+        readers: dict[str, dict[str, Any]] = {}
         for reader in self.readers.values():
             unused = UNUSED_READER_KEYS[reader.name]
             used = {k: v for k, v in asdict(reader.options.config).items() if k not in unused}
+            if reader.name != "train_reader" and _is_share_of(readers.get("train_reader"), used):
+                del used["data_path"], used["split"]  # So they follow a change to the train split.
             readers[reader.name] = {**reader.settings(), "config": used}
         switches = {f"is_eval_{phase}": phase in config.phases() for phase in ("dev", "test")}
         return {
@@ -52,6 +54,12 @@ class Inputs:
             "model": asdict(self.model),
             "trainer": asdict(config.trainer) | switches,
         }
+
+
+def _is_share_of(train: dict[str, Any] | None, config: dict[str, Any]) -> bool:
+    if train is None or not config.get("split"):
+        return False
+    return all(train["config"].get(key) == config[key] for key in ("data_path", "split"))
 
 
 def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs:

@@ -36,7 +36,7 @@ def match_types(config: Block) -> None:
 
 def inherit_readers(readers: Block, findings: Findings) -> None:
     train = readers.peek("train_reader")
-    _share_split(readers)
+    _share_split(readers, findings)
     for name in ("dev_reader", "test_reader", "predict_reader"):
         reader = readers.peek(name)
         for key, reason in UNUSED_READER_KEYS[name].items():
@@ -56,13 +56,14 @@ def inherit_readers(readers: Block, findings: Findings) -> None:
         reader.fill_from(inherited)
 
 
-def _share_split(readers: Block) -> None:
+def _share_split(readers: Block, findings: Findings) -> None:
     """Held-out documents go to the readers that name no data of their own."""
     train = readers.peek("train_reader").peek("config")
     if not isinstance(shares := train.get("split"), list) or "data_path" not in train:
         return
     for name, share in zip(("dev_reader", "test_reader"), shares[1:], strict=False):
-        if share and "data_path" not in readers.peek(name).peek("config"):
+        if share and "data_path" not in (own := readers.peek(name).peek("config")):
+            findings.ignore(own, "split", "without a data_path, train_reader's split decides")
             for key in ("data_path", "split"):
                 readers.open(name).open("config").put(key, train[key], train.where(key))
 
