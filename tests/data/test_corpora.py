@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.language import write_decoder, write_rows
-from tests.support import read, write
+from tests.support import read, shell, write
 from wenxin_appzoo.api import check
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.cli import main
@@ -105,6 +105,16 @@ def test_a_blend_draws_tokens_by_weight(here, decoder):
     rows = inputs.first_reader.load(inputs.assets)
     ((batch,),) = BatchPlan(rows, inputs.first_reader.config, 1, seed=0).epoch(0)
     assert np.bincount(rows.take(batch)["input_ids"])[[10, 20]].tolist() == [20 * 9, 60 * 9]
+
+
+def test_a_corpus_in_more_files_than_a_process_may_open_at_first(here, decoder):
+    Path("parts").mkdir()
+    for number in range(40):
+        write_ids(f"parts/{number}", [[10, 11, END]])
+    write("c.json", config_of(decoder, data_path="parts"))
+    assert "40 used" in shell("bash", "-c", "ulimit -Sn 64 && wenxin check c.json").stdout
+    refused = shell("bash", "-c", "ulimit -n 64 && wenxin check c.json", check=False)
+    assert "error: parts: too many files to keep open" in refused.stderr
 
 
 def edit(path, change):

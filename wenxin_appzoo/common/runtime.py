@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ _NO_PADDLE = """PaddlePaddle is not installed. Install exactly one of its builds
   XPU and NPU builds come from the same index: https://www.paddlepaddle.org.cn/install/quick"""
 
 _chosen: dict[str, int | None] = {}
+
+
+def allow_open_files() -> None:
+    """As many as the system grants. Its usual 1024 is only where a process starts."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit; macOS may refuse.
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def prepare_environment() -> None:

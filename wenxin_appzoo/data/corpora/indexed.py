@@ -4,12 +4,13 @@ The index has a header, then each sequence's length and byte offset, then for ea
 first sequence. A document is one sequence, or several sentences, or none if it is empty.
 """
 
+import errno
 import hashlib
 import shutil
 import struct
 import tempfile
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.runtime import allow_open_files
 
 _MAGIC, _VERSION = b"MMIDIDX\0\0", 1
 _HEADER = struct.Struct("<9sQBQQ")
@@ -157,6 +159,20 @@ class IndexedWriter:
     def close(self) -> None:
         for file in (self._bin, self._idx, self._offsets, self._firsts):
             file.close()
+
+
+def open_indexed(prefixes: Sequence[str]) -> list[IndexedFile]:
+    """A mapped file stays open, and a corpus may come in thousands."""
+    allow_open_files()
+    try:
+        return list(map(IndexedFile, prefixes))
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise UserError(
+            f"{Path(prefixes[0]).parent}: too many files to keep open. Raise `ulimit -Hn`, or give "
+            "`wenxin preprocess` all the text at once, to get one pair."
+        ) from None
 
 
 def indexed_prefixes(data_path: str) -> list[str]:

@@ -12,7 +12,7 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached, content_digest, key_of
 from wenxin_appzoo.data.conversations.readers import SftReader
 from wenxin_appzoo.data.corpora.documents import Encoder, end_of_document, texts_of, write_indexed
-from wenxin_appzoo.data.corpora.indexed import IndexedFile, indexed_prefixes
+from wenxin_appzoo.data.corpora.indexed import IndexedFile, indexed_prefixes, open_indexed
 from wenxin_appzoo.data.corpora.origin import check_origin
 from wenxin_appzoo.data.corpora.windows import Stretch, Windows
 from wenxin_appzoo.data.examples import Examples
@@ -120,7 +120,7 @@ class PretrainReader(Reader):
             return [self._encode(data_files(data_path), tokenizer)]
         if Path(data_path).is_dir():
             log.info(f"{data_path}: reading {', '.join(Path(p).name for p in prefixes)}.")
-        files = list(map(IndexedFile, prefixes))
+        files = open_indexed(prefixes)
         for file in files:
             check_origin(file, tokenizer)
             documents = len(file)
@@ -136,7 +136,6 @@ class PretrainReader(Reader):
             report.write(folder)
 
         def read(folder: Path) -> tuple[IndexedFile, DataReport]:
-
             return IndexedFile(folder / "text"), DataReport.read_from(folder)
 
         content = [(str(path), content_digest(path)) for path in paths]
