@@ -1,7 +1,9 @@
 """`wenxin preprocess`. tests/parity holds its bytes to Megatron's."""
 
+import errno
 import gzip
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -115,3 +117,28 @@ def test_a_refusal_leaves_earlier_files_alone(preprocess, texts, flags, message)
     preprocess("--input", "x.txt")
     assert message in preprocess(*flags, status=2)
     assert texts() == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space"), 2, "out: No space, so nothing was written"),
+        (OSError(errno.EDQUOT, "Over quota"), 2, "out: Over quota, so nothing was written"),
+        (KeyboardInterrupt(), 1, "Interrupted"),
+    ],
+)
+def test_a_late_fault_replaces_no_file(preprocess, monkeypatch, fault, status, message):
+    """A network disk may report that it is full only when a file is synced."""
+
+    def fail_on_the_large_file(descriptor):
+        if os.fstat(descriptor).st_size > 10_000:
+            raise fault
+
+    flags = "--input", "x.jsonl", "--json-keys", "a", "b", "--overwrite"
+    write_rows("x.jsonl", [{"a": "old", "b": "old"}])
+    preprocess(*flags)
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    write_rows("x.jsonl", [{"a": "new", "b": "long" * 5000}])
+    monkeypatch.setattr(os, "fsync", fail_on_the_large_file)
+    assert message in preprocess(*flags, status=status)
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before

@@ -2,13 +2,14 @@
 
 import glob
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.api import load_tokenizer
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.files import sync
+from wenxin_appzoo.common.files import NO_ROOM, sync
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.corpora.documents import Encoder, end_of_document, write_indexed
 from wenxin_appzoo.data.corpora.indexed import IndexedFile
@@ -35,25 +36,41 @@ def preprocess(
     targets = _targets(output_prefix, keys, overwrite)
     tokenizer = load_tokenizer(tokenizer_name)
     encoder = Encoder(tokenizer, end_of_document(tokenizer) if append_eod else None)
-    folder = next(iter(targets.values())).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
-        drafts = {key: Path(scratch, target.name) for key, target in targets.items()}
+    with _scratch_beside(next(iter(targets.values()))) as scratch:
+        drafts = {key: scratch / target.name for key, target in targets.items()}
         writers, report = write_indexed(
             files, config, drafts, encoder, workers=workers, stop_at_bad=not config.skip_bad_rows
         )
         _check(report, config)
-        for key, draft in drafts.items():
+        for draft in drafts.values():
             write_origin(IndexedFile(draft), tokenizer, tokenizer_name)
+        for written in scratch.iterdir():  # A full disk may show only now.
+            sync(written)
+        for key, draft in drafts.items():
             Path(f"{targets[key]}.idx").unlink(missing_ok=True)
             for suffix in _SUFFIXES:
-                sync(written := Path(f"{draft}{suffix}"))
-                written.replace(f"{targets[key]}{suffix}")
+                Path(f"{draft}{suffix}").replace(f"{targets[key]}{suffix}")
     counts = ("documents", "empty_documents", "tokens")
     return {
         str(targets[key]): {name: getattr(writer, name) for name in counts}
         for key, writer in writers.items()
     }
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    folder = target.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f".{target.name}.", folder) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise UserError(
+            f"{folder}: {error.strerror}, so nothing was written. Make room, or choose another "
+            "--output-prefix."
+        ) from None
 
 
 def _find(path: str) -> list[Path]:

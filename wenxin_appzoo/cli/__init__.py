@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from wenxin_appzoo import __version__
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.files import NO_ROOM
 from wenxin_appzoo.common.log import show_progress
 
 _COMMANDS = {
@@ -32,7 +33,7 @@ _COMMANDS = {
 _ALIASES = {"server": "serve"}  # ERNIEKit's spelling.
 _FLAGS = {"version": "--version", "help": "--help"}  # Also verbs of ERNIEKit's.
 # Faults of the machine that the user can mend.
-_USERS_OS_ERRORS = {errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errno.EEXIST}
+_USERS_OS_ERRORS = {errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, *NO_ROOM}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from wenxin_appzoo.common.errors import UserError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # On the disk, in a quota, or in one file.
 
 
 def read_json(path: Path) -> dict[str, Any]:
