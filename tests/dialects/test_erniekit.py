@@ -172,6 +172,11 @@ def test_pretraining_reads_their_rows_and_their_indexed_blend(small, decoder, ca
     )
     assert texts["steps"] == indexed["steps"] == 2
     assert np.isfinite([texts["dev"]["perplexity"], indexed["dev"]["perplexity"]]).all()
+    same = *stage, "dataset_type=pretrain", blend, "output_dir=b"
+    assert run(capsys, "eval", "sft", *same, "split=4,3,0")["dev"] == indexed["dev"]
+    assert "dev" not in run(capsys, "train", "sft", *same[:-1], "split=1", "do_eval=false", "output_dir=c")
+    with pytest.raises(UserError, match="split: leaves nothing to evaluate"):
+        translate_config(CONFIGS / "sft.yaml", [*same, "split=100,0,0"])
 
 
 def test_the_defaults_are_erniekits(here):

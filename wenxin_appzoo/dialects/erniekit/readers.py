@@ -24,10 +24,10 @@ def translate_readers(keys: Keys, stage: str, phases: list[str], config: Block) 
     if kind == "map":
         remedy = "name the JSON Lines in train_dataset_path; they are tokenised once, and cached."
         keys.refuse("dataset_type", f"map is not supported; {remedy}")
-    elif kind == "pretrain" and (stage != "Pretrain" or "train" not in phases):
-        keys.refuse("dataset_type", "pretrain needs stage PT and do_train.")
-    elif kind == "pretrain":
-        _indexed_data(keys, configs["train"], trainer, "eval" in phases)
+    elif kind == "pretrain" and stage != "Pretrain":
+        keys.refuse("dataset_type", "pretrain needs stage PT.")
+    elif kind == "pretrain" and phases:
+        _indexed_data(keys, configs[phases[0]], trainer, "eval" in phases)
     else:
         keys.ignore(("input_dir", "split"), "only dataset_type pretrain reads it")
         for phase, target in configs.items():
@@ -66,7 +66,7 @@ def _data_sets(keys: Keys, phase: str, target: Block) -> None:
         _give_sources(keys, path_key, target, sources, weighted=bool(weights and mixes))
 
 
-def _indexed_data(keys: Keys, train: Block, trainer: Block, scores: bool) -> None:
+def _indexed_data(keys: Keys, target: Block, trainer: Block, scores: bool) -> None:
     """`input_dir` is Megatron's blend: a weight, a prefix, a weight, a prefix."""
     keys.require("input_dir")
     words = keys.take("input_dir", str, "").split()
@@ -76,9 +76,12 @@ def _indexed_data(keys: Keys, train: Block, trainer: Block, scores: bool) -> Non
         keys.refuse("input_dir", "write a weight before each path, as in '0.4 a 0.6 b'.")
     elif weights:
         sources = list(zip(words[1::2], weights, strict=True))
-        _give_sources(keys, "input_dir", train, sources, weighted=True)
+        _give_sources(keys, "input_dir", target, sources, weighted=True)
     shares = _numbers(keys, "split", _items(keys, "split") or ["949", "50", "1"])
-    keys.give("split", train, "split", shares)
+    shares += [0.0] * (len(shares) == 1)
+    if scores and shares[1:2] == [0]:
+        keys.refuse("split", "leaves nothing to evaluate. Raise its second share, or drop do_eval.")
+    keys.give("split", target, "split", shares)
     trainer.setdefault("is_eval_dev", scores)
     trainer.setdefault("is_eval_test", False)
 
