@@ -174,7 +174,9 @@ def test_pretraining_reads_their_rows_and_their_indexed_blend(small, decoder, ca
     assert np.isfinite([texts["dev"]["perplexity"], indexed["dev"]["perplexity"]]).all()
     same = *stage, "dataset_type=pretrain", blend, "output_dir=b"
     assert run(capsys, "eval", "sft", *same, "split=4,3,0")["dev"] == indexed["dev"]
-    assert "dev" not in run(capsys, "train", "sft", *same[:-1], "split=1", "do_eval=false", "output_dir=c")
+    assert "dev" not in run(
+        capsys, "train", "sft", *same[:-1], "split=1", "do_eval=false", "output_dir=c"
+    )
     with pytest.raises(UserError, match="split: leaves nothing to evaluate"):
         translate_config(CONFIGS / "sft.yaml", [*same, "split=100,0,0"])
 
@@ -297,3 +299,12 @@ def test_the_other_verbs_refuse_what_cannot_work(here, capsys, verb, name, overr
 def test_a_stray_key_does_not_make_our_config_theirs(task):
     with pytest.raises(UserError, match="output_dir: unknown key"):
         load_config(read(task) | {"output_dir": "x"}, (), "train")
+
+
+def test_training_from_scratch_is_told_that_lora_is_the_default():
+    scratch = LEAST | {"stage": "PT", "continue_training": False}
+    with pytest.raises(UserError, match=r"continue_training: .* Set fine_tuning: Full"):
+        translate_config(scratch, ())
+    assert (
+        translate_config(scratch, ["fine_tuning=Full"])["model"]["config_path"] == "m/config.json"
+    )

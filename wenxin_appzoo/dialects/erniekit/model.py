@@ -29,8 +29,8 @@ _SUMMED_LOSSES = ("sigmoid", "hinge", "dpop", "kto_pair", "sppo_hard", "nca_pair
 def translate_model(keys: Keys, stage: str, config: Block) -> None:
     model = config.open("model")
     keys.give("stage", model, "type", stage)
-    _weights(keys, model)
     adapts = keys.choose("fine_tuning", {"LoRA": True, "Full": False}, "LoRA")
+    _weights(keys, model, adapts)
     if adapts:
         _lora(keys, model.open("lora"), config.open("trainer"))
     keys.ignore([*LORA_KEYS.split(), "lora_path"], "fine_tuning is Full")
@@ -48,12 +48,16 @@ def translate_model(keys: Keys, stage: str, config: Block) -> None:
         keys.only(key, value, message)
 
 
-def _weights(keys: Keys, model: Block) -> None:
+def _weights(keys: Keys, model: Block, adapts: bool) -> None:
     if not {"pretrained", "config_path"} & model.keys():
         keys.require("model_name_or_path")
     name = keys.take("model_name_or_path", str)
     if keys.take("continue_training", bool, True):
         keys.give("model_name_or_path", model, "pretrained", name)
+    elif adapts:
+        keys.refuse(
+            "continue_training", "false leaves LoRA nothing to adapt. Set fine_tuning: Full."
+        )
     else:
         keys.give("model_name_or_path", model, "config_path", f"{name}/config.json")
 
