@@ -202,6 +202,19 @@ def test_flags_that_do_not_fit(flags, message, model, refusal):
     assert message in refusal("huggingface", "mcore", model, *flags)
 
 
+def test_no_token_is_cut_from_the_embedding(mcore, refusal):
+    assert "drop some of the 258 tokens" in refusal("mcore", "paddle", mcore, "--vocab_size=257")
+    convert("mcore", "paddle", mcore, "out", "--vocab_size=258")
+    assert read("out/config.json")["vocab_size"] == 258
+
+
+@pytest.mark.parametrize("size", ["-1", "nan", "inf"])
+def test_a_shard_size_is_a_number_above_0(size, model, capsys):
+    with pytest.raises(SystemExit):
+        convert("huggingface", "paddle", model, "out", f"--max_shard_size={size}")
+    assert "is not a size above 0" in capsys.readouterr().err
+
+
 def test_flags_of_another_direction_are_reported(model, said):
     convert("huggingface", "paddle", model, "out", "--no-te", "--base_model=x", tp=2)
     for flag in ("no_te", "base_model", "tensor_model_parallel_size"):

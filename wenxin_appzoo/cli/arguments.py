@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,12 @@ def add_address_arguments(parser: argparse.ArgumentParser, port: int) -> None:
     parser.add_argument(
         "--port", type=int, default=port, help=f"default: {port}; 0 takes any free one"
     )
+
+
+def gigabytes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size above 0")
+    return float(text)
 
 
 def stated(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

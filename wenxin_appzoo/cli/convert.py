@@ -11,6 +11,7 @@ from typing import Any
 from wenxin_appzoo.checkpoints.convert import convert
 from wenxin_appzoo.checkpoints.convert.options import PLATFORMS, Conversion
 from wenxin_appzoo.checkpoints.formats.floats import FLOATS
+from wenxin_appzoo.cli.arguments import gigabytes
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.inference.options import SHARD_GB
@@ -76,7 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("common_config_path", type=_path, metavar="JSON", help="AIAK's description of the model")
     add("torch_dtype", choices=FLOATS, help="default: each tensor keeps its own")
     add("vocab_size", type=_count, metavar="N", help="rows to keep of an mcore embedding")
-    add("max_shard_size", type=float, metavar="GB", help=f"of safetensors (default: {SHARD_GB})")
+    add(
+        "max_shard_size", type=gigabytes, metavar="GB", help=f"of safetensors (default: {SHARD_GB})"
+    )
     for name, meaning in (_SPLITS | _CUTS).items():
         add(name, type=_count, metavar="N", help=meaning)
     add("custom_pipeline_layers", type=_counts, metavar="N,N", help="layers in every stage")

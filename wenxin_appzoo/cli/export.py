@@ -3,7 +3,7 @@
 import argparse
 
 from wenxin_appzoo import api
-from wenxin_appzoo.cli.arguments import add_model_arguments, stated
+from wenxin_appzoo.cli.arguments import add_model_arguments, gigabytes, stated
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.deployment import export_arguments, is_config
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats.add_argument(
         "--adapter-only", dest="format", action="store_const", const="peft", help="--format peft"
     )
-    parser.add_argument("--max-shard-size", type=float, metavar="GB", help=f"default: {SHARD_GB}")
+    parser.add_argument(
+        "--max-shard-size", type=gigabytes, metavar="GB", help=f"default: {SHARD_GB}"
+    )
     parser.add_argument(
         "--data", metavar="PATH", help="rows to check on (default: the run's training data)"
     )

@@ -45,11 +45,21 @@ def find_origin(
         raise UserError(
             f"{source} does not describe {checkpoint.folder}: {misfit}. {_NAME_THE_BASE}"
         )
+    if flags.vocab_size and tokenizer:
+        _require_room_for(tokenizer, flags.vocab_size)
     log.info(
         f"The config is from {source}"
         + (f", the tokenizer from {tokenizer}." if tokenizer else ".")
     )
     return _as_trained(config, checkpoint, flags, source), tokenizer
+
+
+def _require_room_for(tokenizer: Path, rows: int) -> None:
+    if rows < (tokens := read_tokenizer(tokenizer).vocab_size):
+        raise UserError(
+            f"--vocab_size={rows} would drop some of the {tokens} tokens in {tokenizer}. Raise it, "
+            "or drop the flag."
+        )
 
 
 def _leads(checkpoint: Checkpoint) -> list[Path]:
