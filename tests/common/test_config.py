@@ -116,6 +116,7 @@ def test_all_errors_come_at_once_with_line_key_and_suggestion(here):
     ("overrides", "message"),
     [
         (["trainer.max_step=3"], "command line: trainer.max_step: unknown key. Did you mean"),
+        (["model.type=Classification", "model.beta=0.1"], "Only another type takes it"),
         (["trainer.output_path.x=3"], "is a single value"),
         (["max_steps"], "is no override"),
         (["model.pretrained=null"], "name the model to start from"),

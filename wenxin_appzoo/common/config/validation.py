@@ -47,7 +47,7 @@ def _explain(error: ValidationError, origin: Origin, root: Schema) -> Iterator[t
         known = error.schema["properties"]
         for key in value:
             if key not in known:
-                yield value.where(key), "unknown key." + _hint_for_key(key, known, root)
+                yield value.where(key), "unknown key." + _hint_for_key(key, origin, known, root)
     elif rule == "required":
         unknown = [key for key in value if key not in error.schema["properties"]]
         for key in limit:
@@ -69,8 +69,11 @@ def _explain(error: ValidationError, origin: Origin, root: Schema) -> Iterator[t
         yield origin, f"{error.message}."
 
 
-def _hint_for_key(key: str, known: Iterable[str], root: Schema) -> str:
-    if homes := sorted(set(_homes_of(key, root, ()))):
+def _hint_for_key(key: str, holder: Origin, known: Iterable[str], root: Schema) -> str:
+    homes = sorted(set(_homes_of(key, root, ())))
+    if holder.key in homes:
+        return " Only another type takes it here. Remove it."
+    if homes:
         return f" It belongs under {homes[-1] or 'the top level'}."
     return did_you_mean(key, known) or f" Known here: {', '.join(known)}."
 
