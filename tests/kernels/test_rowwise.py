@@ -74,6 +74,14 @@ def test_norms(shape):
     )
 
 
+def test_a_frozen_layer_norm_passes_the_same_gradient_back():
+    arrays = random(7, 6), random(6), random(6, seed=1)
+    frozen = [paddle.to_tensor(array) for array in arrays[1:]]
+    found = value_and_gradients(lambda x: norms.layer_norm(x, *frozen, 1e-5), arrays[:1])
+    expected = value_and_gradients(lambda x, *rest: F.layer_norm(x, [6], *rest), arrays)
+    np.testing.assert_allclose(found, expected[:2], atol=1e-5)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotate_turns_queries_and_keys_and_leaves_values(interleaved):
     heads, angles = Heads(4, 2, 22), paddle.to_tensor(random(7, 1, 11))

@@ -14,6 +14,9 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tenso
     if runs_natively(x) and x.ndim == 2:
         native.require_shape(bias, x.shape[1])
         return _norm(x, weight, bias, epsilon)
+    if paddle.in_dynamic_mode() and x.place.is_cpu_place() and learns(x) and not learns(weight):
+        # Paddle's CPU kernel leaves a frozen weight out of the input's gradient.
+        return F.layer_norm(x, weight.shape, epsilon=epsilon) * weight + bias
     return F.layer_norm(x, weight.shape, weight, bias, epsilon=epsilon)
 
 
