@@ -36,6 +36,16 @@ def test_packed_rows_see_only_themselves(first_only, size):
     assert_agree(lambda x: layout.attend(x, heads, 0.0, first_only), reference, qkv)
 
 
+def test_long_rows_without_a_gradient_never_hold_all_their_scores(monkeypatch):
+    heads, lengths, sizes, softmax = Heads(2, 2, 6), np.array([3, 2100, 40]), [], F.softmax
+    row = np.arange(len(lengths)).repeat(lengths)
+    qkv = paddle.to_tensor(random(lengths.sum(), heads.width))
+    expected = masked_attention(qkv, heads, row == row[:, None])
+    monkeypatch.setattr(F, "softmax", lambda x: sizes.append(np.prod(x.shape)) or softmax(x))
+    np.testing.assert_allclose(Packed(lengths).attend(qkv, heads, 0.0, False), expected, atol=1e-5)
+    assert max(sizes, default=0) < heads.queries * lengths.max() ** 2 / 2
+
+
 @pytest.mark.parametrize("size", [6, 64])
 def test_branches_equal_the_dense_mask_that_flashmask_is_given(monkeypatch, size):
     monkeypatch.setattr(causal, "QUERIES_AT_ONCE", 32)

@@ -4,6 +4,7 @@ Hidden states are flat, and a layout says which tokens form a row. It turns a fu
 `[tokens, hidden]`, or with `first_only` into `[rows, hidden]`, for each row's first token.
 """
 
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -13,9 +14,10 @@ from paddle import Tensor
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
 from wenxin_appzoo.kernels.heads import Heads, attend_natively
-from wenxin_appzoo.kernels.native import runs_fused, runs_natively
+from wenxin_appzoo.kernels.native import learns, runs_fused, runs_natively
 
 _MASKED = -1e4  # Far enough below any score, and finite in fp16.
+_QUERIES_AT_ONCE = 1024
 
 
 class Layout(Protocol):
@@ -62,8 +64,11 @@ class Packed:
     def attend(self, qkv: Tensor, heads: Heads, dropout: float, first_only: bool) -> Tensor:
         if runs_natively(qkv):
             return attend_natively(qkv, heads, self.bounds.tolist(), 1, False, first_only, dropout)
-        attend = self.attend_flash if has_flash_attention(qkv, heads) else self.attend_padded
-        return attend(qkv, heads, dropout, first_only)
+        if has_flash_attention(qkv, heads):
+            return self.attend_flash(qkv, heads, dropout, first_only)
+        if self.lengths.max() > _QUERIES_AT_ONCE and not (learns(qkv) or dropout or first_only):
+            return self._attend_in_blocks(qkv, heads)
+        return self.attend_padded(qkv, heads, dropout, first_only)
 
     def attend_flash(self, qkv: Tensor, heads: Heads, dropout: float, first_only: bool) -> Tensor:
         query, key, value = heads.split(qkv)
@@ -90,6 +95,17 @@ class Packed:
         )
         mixed = Padded(paddle.to_tensor(real)).attend(spread, heads, dropout, first_only)
         return mixed if first_only else paddle.gather(mixed, paddle.to_tensor(np.flatnonzero(real)))
+
+    def _attend_in_blocks(self, qkv: Tensor, heads: Heads) -> Tensor:
+        """All the scores of a photo's patches would take tens of gigabytes."""
+        mixed = []
+        for start, stop in pairwise(self.bounds.tolist()):
+            query, key, value = (x.transpose([1, 0, 2]) for x in heads.split(qkv[start:stop]))
+            for first in range(0, stop - start, _QUERIES_AT_ONCE):
+                block = query[:, first : first + _QUERIES_AT_ONCE] * heads.size**-0.5
+                weights = F.softmax(paddle.matmul(block, key, transpose_y=True))
+                mixed.append(paddle.matmul(weights, value).transpose([1, 0, 2]))
+        return heads.join(paddle.concat(mixed))
 
 
 def has_flash_attention(qkv: Tensor, heads: Heads) -> bool:
