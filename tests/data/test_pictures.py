@@ -189,6 +189,7 @@ def test_each_fault_names_its_row():
         "several frames": chat(film),
         "32-bit": chat(encoded(Image.new("F", (9, 9)), "TIFF")),
         "give the whole path": chat("blue.png"),
+        "a turn has 'images'": {"messages": [question() | {"images": ["red.png"]}, reply("A")]},
         "download it": chat("http://127.0.0.1:9/red.png"),
         "the file in Base64": chat("data:image/png;base64,@@"),
         "neither a path nor": {

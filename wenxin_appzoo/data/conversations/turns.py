@@ -17,6 +17,7 @@ _ROLES = {
 _LABEL_KEYS = ("label", "weight", "loss", "train")
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
 _PICTURE_KEYS = ("image_url", "image", "url", "path")
+_MEDIA_BESIDE_CONTENT = ("images", "image", "image_url", "videos", "video")
 NO_VIDEO = "video is not supported; give some of its frames as pictures"
 
 
@@ -115,6 +116,9 @@ def _read_turn(written: Mapping[str, Any]) -> Turn:
     name = str(speaker).strip().lower()
     if name not in _ROLES:
         raise ValueError(f"a turn's role is {speaker!r:.40}; use system, user, assistant or tool")
+    for key in _MEDIA_BESIDE_CONTENT:
+        if written.get(key) and not is_missing(written[key]):
+            raise ValueError(f"a turn has '{key}'; put pictures among the parts of its 'content'")
     role, content = _ROLES[name], written.get("content", written.get("value"))
     calls = written.get("tool_calls") or written.get("function_call")
     if name == "function_call":
