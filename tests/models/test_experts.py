@@ -12,6 +12,18 @@ from wenxin_appzoo.common.errors import UserError
 
 CORRECTION = "network.blocks.1.mixture.correction.weight"
 LOSSES = [f"model.experts.{name}=0.1" for name in ("balance_loss", "z_loss", "orthogonal_loss")]
+FLAT_VL = VL["text_config"] | {
+    "model_type": "ernie4_5_moe_vl",
+    "vision_config": VL["vision_config"],
+    "im_patch_id": VL["image_token_id"],
+    "image_start_token_id": VL["image_start_token_id"],
+    "image_end_token_id": VL["image_end_token_id"],
+    "freq_allocation": 2,
+}
+
+
+def vl_with(part, **changes):
+    return VL | {part: VL[part] | changes}
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +107,17 @@ def test_training_from_scratch_and_from_a_merged_adapter_leaves_the_correction_a
         (MOE | {"moe_layer_start_index": 0}, r"than its config says: model\.layers\.0\.mlp"),
         (MOE | {"use_bias": True}, "use_bias = True is not supported"),
         (VL | {"image_token_id": 999}, "'image_token_id' is 999"),
-        (VL | {"text_config": VL["text_config"] | {"rope_parameters": {}}}, "mrope_section must"),
+        (vl_with("text_config", rope_parameters={}), "mrope_section must"),
+        (MOE | {"mlp_layer_types": 3}, "mlp_layer_types must say"),
+        (MOE | {"moe_norm_min": "small"}, "'moe_norm_min' must be a number"),
+        (MOE | {"num_key_value_heads": 0}, "'num_key_value_heads' must be a whole number"),
+        (MOE | {"rope_scaling": "yarn"}, "'rope_scaling' must be a JSON object"),
+        (vl_with("text_config", rope_parameters={"mrope_section": 4}), "mrope_section must"),
+        (vl_with("vision_config", rope_parameters=3), "'rope_theta' must be a number"),
+        (FLAT_VL | {"rope_theta": "high"}, "wrong type"),
+        (FLAT_VL | {"moe_gate_act": "sigmoid"}, "moe_gate_act = 'sigmoid' is not supported"),
+        (FLAT_VL | {"compression_ratio": 0.5}, "compression_ratio = 0.5 is not supported"),
+        (FLAT_VL | {"rope_scaling": {"type": "linear", "factor": 2}}, "takes no rope_scaling"),
         ({"model_type": "ernie4_5_moe_vl"}, "the key 'vision_config' is missing"),
     ],
 )
@@ -103,6 +125,15 @@ def test_a_config_that_does_not_fit_is_refused(config, message):
     write("model/config.json", config)
     with pytest.raises(UserError, match=message):
         wenxin.train("sft.json")
+
+
+def test_baidus_flat_config_may_state_what_is_usual(here):
+    usual = {"rope_scaling": {"type": "default", "mrope_section": [1, 1, 2]}, "use_rmsnorm": True}
+    replies = [
+        wenxin.load(write_experts(here / name, config)).generate(list(FACTS), max_new_tokens=2)
+        for name, config in (("plain", FLAT_VL), ("stated", FLAT_VL | usual))
+    ]
+    assert replies[0] == replies[1]
 
 
 def test_settings_that_cannot_work_are_refused_or_listed(decoder, said, capsys):

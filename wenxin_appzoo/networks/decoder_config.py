@@ -158,7 +158,7 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
     family, sees = FAMILIES[stated["model_type"]], stated["model_type"] == vision_config.MODEL_TYPE
     text = vision_config.text_values(stated, path) if sees else stated
     values = _DEFAULTS | family.defaults | _without_nulls(text)
-    for key in _SIZES:
+    for key in (*_SIZES, *(values.keys() & {"num_key_value_heads", "head_dim"})):
         if type(values.get(key)) is not int or values[key] < 1:
             raise UserError(f"{path}: '{key}' must be a whole number above 0.")
     rope = _rope(values, path)
@@ -200,6 +200,9 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
 
 def _rope(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """`transformers` 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(values.get(key, {}), dict):
+            raise UserError(f"{path}: '{key}' must be a JSON object.")
     rope = _without_nulls(values.get("rope_parameters", {}) | values.get("rope_scaling", {}))
     kind = values.get("rope_scaling", {}).get("type") or rope.get("rope_type", "default")
     if kind not in KEYS_OF_KIND:

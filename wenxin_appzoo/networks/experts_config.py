@@ -73,13 +73,15 @@ def read_experts(stated: dict[str, Any], pools: int, path: Path) -> ExpertsConfi
             raise UserError(f"{path}: {key} = {values[key]!r:.80} is not supported.")
     if values["moe_k"] > values["moe_num_experts"]:
         raise UserError(f"{path}: moe_k must not be above moe_num_experts.")
+    if type(least_sum := values.get("moe_norm_min", 1e-12)) not in (int, float):
+        raise UserError(f"{path}: 'moe_norm_min' must be a number.")
     return ExpertsConfig(
         count=values["moe_num_experts"],
         active=values["moe_k"],
         widths=dict(zip(POOLS, widths, strict=False)),
         shared_width=widths[0] * values["moe_num_shared_experts"],
         blocks=_sparse_blocks(values, path),
-        least_sum=values.get("moe_norm_min", 1e-12),
+        least_sum=least_sum,
     )
 
 
@@ -89,6 +91,7 @@ def _sparse_blocks(values: dict[str, Any], path: Path) -> frozenset[int]:
         first, last = values["moe_layer_start_index"], values["moe_layer_end_index"]
         within = blocks[first : None if last == -1 else last + 1]
         return frozenset(i for i in within if (i + 1) % values["moe_layer_interval"] == 0)
-    if len(kinds) != len(blocks) or not set(kinds) <= {"dense", "sparse"}:
+    known = isinstance(kinds, list) and all(kind in ("dense", "sparse") for kind in kinds)
+    if not known or len(kinds) != len(blocks):
         raise UserError(f"{path}: mlp_layer_types must say 'dense' or 'sparse' for each layer.")
     return frozenset(i for i in blocks if kinds[i] == "sparse")

@@ -23,6 +23,9 @@ _SAME_IN_BOTH_FORMS = (
     *("hidden_act", "use_bias", "tie_word_embeddings", "initializer_range"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("moe_k", "moe_intermediate_size", "moe_norm_min"),
+    # These are carried over only so that values which are not supported get refused.
+    *("moe_gate_act", "moe_norm_gate_logits", "moe_group_experts", "use_rmsnorm"),
+    *("compression_ratio", "quantization_config"),
 )
 
 
@@ -76,17 +79,32 @@ def read_vision(
     for key, token in tokens.items():
         if type(token) is not int or not 0 <= token < vocab_size:
             raise UserError(f"{path}: '{key}' is {token}, but the vocabulary has {vocab_size} ids.")
+    _require_unscaled(rope["rope_type"], path)
     sections = rope.get("mrope_section", [22, 22, 20])
-    if len(sections) != 3 or sections[0] != sections[1] or sum(sections) != head_dim // 2:
+    counts = isinstance(sections, list) and all(type(n) is int and n >= 0 for n in sections)
+    if (
+        not counts
+        or len(sections) != 3
+        or sections[0] != sections[1]
+        or sum(sections) != head_dim // 2
+    ):
         raise UserError(
             f"{path}: mrope_section must be two equal numbers and a third, which add up to half a "
             f"head, {head_dim // 2}."
         )
+    turning = tower.get("rope_parameters", {})
+    numbers = {
+        "rms_norm_eps": tower.get("rms_norm_eps", 1e-6),
+        "rope_theta": turning.get("rope_theta", 1e4) if isinstance(turning, dict) else None,
+    }
+    for key, number in numbers.items():
+        if type(number) not in (int, float) or number <= 0:
+            raise UserError(f"{path}: vision_config's '{key}' must be a number above 0.")
     return VisionConfig(
         **{key: tower[key] for key in _TOWER},
         **tokens,
-        norm_eps=tower.get("rms_norm_eps", 1e-6),
-        rope_theta=tower.get("rope_parameters", {}).get("rope_theta", 1e4),
+        norm_eps=numbers["rms_norm_eps"],
+        rope_theta=numbers["rope_theta"],
         time_frequencies=sections[2],
     )
 
@@ -114,7 +132,7 @@ def nested(flat: dict[str, Any], path: Path) -> dict[str, Any]:
         }
     except KeyError as error:
         raise UserError(f"{path}: the key {error} is missing.") from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{path}: a size has the wrong type ({error}).") from None
 
 
@@ -159,7 +177,8 @@ def _nested_text(flat: dict[str, Any], path: Path) -> dict[str, Any]:
     first, last = for_both_pools("moe_layer_start_index", 0), for_both_pools("moe_layer_end_index")
     sparse = (first <= i <= last and (i + 1) % every == 0 for i in range(blocks))
     head = flat.get("head_dim") or flat["hidden_size"] // flat["num_attention_heads"]
-    time = flat.get("freq_allocation", 20)
+    time, scaling = flat.get("freq_allocation", 20), flat.get("rope_scaling") or {}
+    _require_unscaled(scaling.get("type") or scaling.get("rope_type", "default"), path)
     return {key: flat[key] for key in _SAME_IN_BOTH_FORMS if key in flat} | {
         "moe_num_experts": for_both_pools("moe_num_experts"),
         "moe_num_shared_experts": flat.get("moe_num_shared_experts") or 0,
@@ -170,6 +189,11 @@ def _nested_text(flat: dict[str, Any], path: Path) -> dict[str, Any]:
             "mrope_section": [(head // 2 - time) // 2] * 2 + [time],
         },
     }
+
+
+def _require_unscaled(kind: str, path: Path) -> None:
+    if kind not in ("default", "mrope"):
+        raise UserError(f"{path}: a model that sees takes no rope_scaling '{kind}'. Remove it.")
 
 
 def _as_list(value: Any) -> list[Any]:
