@@ -11,8 +11,10 @@ import paddle
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.experts import write_experts
 from tests.kernels.support import random, value_and_gradients
-from tests.language import FACTS
+from tests.language import FACTS, write_language_tasks
+from tests.pictures import COLOURS, question, shape, write_picture_tasks
 from tests.support import curve, reviews
 from wenxin_appzoo.inference.tensorrt import why_no_tensorrt
 from wenxin_appzoo.kernels import activations, causal, dense, log_probs, native, norms, rotary
@@ -91,6 +93,34 @@ def test_training_follows_the_cpus_curve(task, language_tasks, config, precision
     # A new head is drawn by each device's own generator, so a classifier's curves only start close.
     slack = 0.1 if config == "task.json" else 3 * TOLERANCES[precision]
     assert curve("run") == pytest.approx(curve("cpu"), rel=slack)
+
+
+@pytest.mark.parametrize("lora", [[], ["model.lora={}"]])
+@pytest.mark.parametrize("sees", [False, True])
+def test_experts_follow_the_cpus_curve(here, sees, lora, precision):
+    if sees:
+        write_picture_tasks(here)
+    else:
+        write_language_tasks(here, write_experts(here / "model"))
+    settings = ["trainer.max_steps=3", "model.optimization.learning_rate=1e-4", *lora]
+    settings += ["model.optimization.init_loss_scaling=128", "trainer.is_recompute=true"]
+    settings += ["model.experts.z_loss=0.1", "model.freeze_vision_tower=false"]
+    on_card = [f"trainer.PADDLE_PLACE_TYPE={CARD}", f"trainer.precision={precision}"]
+    on_cpu = ["trainer.PADDLE_PLACE_TYPE=cpu", "trainer.output_path=cpu"]
+    for place in (on_cpu, on_card):
+        wenxin.train("sft.json", [*settings, *place])
+    for key in ("loss", "z_loss"):  # Rounding may send a token to another expert.
+        assert curve("run", key) == pytest.approx(curve("cpu", key), rel=0.05)
+
+
+def test_a_model_that_sees_replies_as_on_the_cpu(here):
+    write_picture_tasks(here, tie_word_embeddings=False)
+    prompts = [[question(shape(colour))] for colour in COLOURS]
+    expected, found = (
+        wenxin.load("model", PADDLE_PLACE_TYPE=place).generate(prompts, max_new_tokens=2)
+        for place in ("cpu", CARD)
+    )
+    assert found == expected
 
 
 @pytest.fixture(params=[{"runtime": "eager"}, {"runtime": "graph"}, {"turn_on_trt": True}], ids=str)
