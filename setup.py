@@ -10,7 +10,8 @@ SOURCES = Path("wenxin_appzoo/kernels/cpu")
 FLAGS = ["-std=gnu++17", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]
 BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+    BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
+    BUILDS["vnni"] = [*BUILDS["avx512"], "-mavx512vnni"]
 
 setup(
     ext_modules=[

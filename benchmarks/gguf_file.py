@@ -1,11 +1,10 @@
-"""python gguf_file.py FILE writes SmolLM2 as an F32 GGUF: llama.cpp's packages lack a converter."""
+"""python gguf_file.py FILE [Q8_0] writes SmolLM2 as a GGUF: llama.cpp has no converter packed."""
 
 import json
 import sys
 from pathlib import Path
 
 import gguf
-import numpy as np
 from workloads import SMOLLM
 
 from wenxin_appzoo.checkpoints.formats import open_tensors
@@ -14,7 +13,6 @@ from wenxin_appzoo.networks.decoder_config import DecoderConfig
 
 
 def add_sizes(writer: gguf.GGUFWriter, network: DecoderConfig) -> None:
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(network.num_hidden_layers)
     writer.add_context_length(network.max_position_embeddings)
     writer.add_embedding_length(network.hidden_size)
@@ -37,21 +35,24 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
-def add_weights(writer: gguf.GGUFWriter, network: DecoderConfig, weights: Path) -> None:
+def add_weights(writer: gguf.GGUFWriter, network: DecoderConfig, weights: Path, kind: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, network.num_hidden_layers)
     for name, value in open_tensors(weights).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring pairs, where Hugging Face rotates a head's halves.
             halves = value.reshape(-1, 2, network.head_dim // 2, network.hidden_size)
             value = halves.swapaxes(1, 2).reshape(value.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), np.asarray(value, np.float32))
+        stored = gguf.GGMLQuantizationType[kind if value.ndim == 2 else "F32"]
+        writer.add_tensor(
+            names.get_name(name, [".weight"]), gguf.quantize(value, stored), None, stored
+        )
 
 
-def write_gguf(path: Path) -> None:
+def write_gguf(path: Path, kind: str = "F32") -> None:
     saved, writer = find_model(SMOLLM), gguf.GGUFWriter(path, "llama")
     add_sizes(writer, saved.network)
     add_vocabulary(writer, saved.folder)
-    add_weights(writer, saved.network, saved.weights)
+    add_weights(writer, saved.network, saved.weights, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -59,4 +60,4 @@ def write_gguf(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_gguf(Path(sys.argv[1]))
+    write_gguf(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,6 +1,6 @@
 """Our inference, through the public API. Loading and one short warm-up call are not timed.
 
-python ours.py predict [RUNTIME], or generate PROMPTS [MODEL], prints the figures of one run.
+python ours.py predict [RUNTIME [MODEL]], or generate PROMPTS [MODEL], prints the figures of one run.
 """
 
 import json
@@ -13,9 +13,9 @@ import wenxin_appzoo
 from wenxin_appzoo.common.runtime import peak_memory
 
 
-def predict(runtime: str | None = None) -> float:
-    """With the export that configs/predict.json has made."""
-    model = wenxin_appzoo.load("output/predict", **({"runtime": runtime} if runtime else {}))
+def predict(runtime: str = "auto", name: str = "output/predict") -> float:
+    """By default with the export that configs/predict.json has made."""
+    model = wenxin_appzoo.load(name, runtime=runtime)
     texts = reviews()
     model.predict(texts[:2])
     began = time.perf_counter()

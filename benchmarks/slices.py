@@ -36,6 +36,10 @@ def write_slices(data: Path, folder: Path) -> None:
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
 
+    documents = (data / "corpus/c4.jsonl").read_text(encoding="utf-8").split("\n")[:-1]
+    for name, own in {"web_train": documents[:200], "web_test": documents[-40:]}.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(own) + "\n", encoding="utf-8")
+
 
 def _characters(pair: dict[str, Any]) -> int:
     """In the prompt and the longer answer."""

@@ -77,6 +77,7 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
     _check_model(config, model, saved, trained, resumed)
     check_stacks(config, model, saved)
     check_experts(config, model, saved)
+    config.check_quantization(model, saved.network)
     readers = _open_readers(config, saved if trained else None)
     if not readers:
         if not saved.manifest:
@@ -192,7 +193,9 @@ def _check_model(
                 "one, or train in full, name it in model.pretrained instead."
             )
     base = sources[bool(trained and saved.base)] if model.lora else None
-    if trainer.export_format and (why := obstacle_to(trainer.export_format, saved.network, base)):
+    if trainer.export_format and (
+        why := obstacle_to(trainer.export_format, saved.network, base, bool(model.quantization))
+    ):
         raise config.error("trainer.export_format", why)
 
 

@@ -43,7 +43,7 @@ class Prediction:
 
 def prepare_prediction(config: Config, *, weights: bool = True) -> Prediction:
     name = config.get("inference.inference_model_path") or config.trainer.output_path
-    saved = _find_trained(name, to_run=True, weights=weights)
+    saved = find_trained(name, to_run=True, weights=weights)
     options = config.reader("predict_reader", saved.described.reader)
     reader = READERS.find(options.type)(options, "predict_reader")
     assets = saved.assets(options.config)
@@ -103,9 +103,13 @@ def export_saved(
     if format is not None and format not in EXPORT_FORMATS:
         hint = did_you_mean(format, EXPORT_FORMATS)
         raise UserError(f"'{format}' is not one of: {', '.join(EXPORT_FORMATS)}.{hint}")
-    saved = _find_trained(name, to_run=False)
+    saved = find_trained(name, to_run=False)
     base = find_base(saved) if saved.base else None
-    if format and (why := obstacle_to(format, saved.network, base)):
+    if format and (
+        why := obstacle_to(
+            format, saved.network, base, bool(saved.described.model.get("quantization"))
+        )
+    ):
         raise UserError(why)
     assets = saved.assets()
     rows = _rows_to_check(saved, assets, data_path)
@@ -113,13 +117,13 @@ def export_saved(
     from wenxin_appzoo.inference.export import export_model
     from wenxin_appzoo.models.loading import load_trained
 
-    model = load_trained(saved, assets, merged=False)
-    manifest = replace(saved.described, format=format or model.export_format)
+    model = load_trained(saved, assets, merged=False, to_save=True)
+    manifest = replace(saved.described, format=format or model.usual_format)
     export_model(model, manifest, target, rows, shard_gb)
     return target
 
 
-def _find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:
+def find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:
     saved = find_model(name, to_run=to_run, weights=weights)
     if saved.manifest is None and saved.network.kind == "encoder" and not saved.labels:
         raise UserError(f"{name} has no trained classification head. Fine-tune it first.")

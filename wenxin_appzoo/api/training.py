@@ -125,7 +125,7 @@ def _export(trainer: "Trainer", inputs: Inputs) -> None:
     from wenxin_appzoo.inference.export import export_model
     from wenxin_appzoo.models.loading import load_trained
 
-    format = trainer.options.export_format or trainer.model.export_format
+    format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
     rows: Examples | None
     if loaded := next(iter(trainer.job.data.values()), None):  # Its file may be gone by now.

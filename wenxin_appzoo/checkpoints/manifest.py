@@ -23,6 +23,8 @@ class Manifest:
     labels: list[str] = field(default_factory=list)
     base: dict[str, Any] | None = None  # For an adapter: its base's `places` and `fingerprint`.
     graph_weights: list[str] = field(default_factory=list)  # Our names, in the file's order.
+    coded_layers: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `quantized.py`.
+    ranges: dict[str, float] = field(default_factory=dict)  # Of inputs that are rounded, by layer.
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -25,15 +25,15 @@ class Part:
     ranges: Sequence[Sequence[int]]
 
     def take(self, whole: np.ndarray) -> np.ndarray:
-        return np.take(whole, self._indices(), axis=self.axis)
+        return np.take(whole, self.indices(), axis=self.axis)
 
     def put(self, whole: np.ndarray, piece: np.ndarray) -> None:
         if self.axis is None:  # A flat piece may end in padding.
-            whole.reshape(-1)[self._indices()] = piece[: len(self._indices())]
+            whole.reshape(-1)[self.indices()] = piece[: len(self.indices())]
         else:
-            whole.swapaxes(0, self.axis)[self._indices()] = piece.swapaxes(0, self.axis)
+            whole.swapaxes(0, self.axis)[self.indices()] = piece.swapaxes(0, self.axis)
 
-    def _indices(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
         return np.concatenate([np.arange(start, stop) for start, stop in self.ranges])
 
 

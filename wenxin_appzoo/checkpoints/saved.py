@@ -12,6 +12,7 @@ import numpy as np
 from wenxin_appzoo.checkpoints.formats import open_tensors, read_graph_weights
 from wenxin_appzoo.checkpoints.manifest import Manifest, read_manifest
 from wenxin_appzoo.checkpoints.pieces import INDEX_SUFFIX, open_saved
+from wenxin_appzoo.checkpoints.quantized import QuantizedFiles
 from wenxin_appzoo.checkpoints.run_layout import chosen_in_run, correct_step
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
@@ -84,6 +85,7 @@ class SavedModel:
             "checkpoint",
             "paddle",
             "peft",
+            "quantized",
         )
 
     @cached_property
@@ -168,7 +170,15 @@ class SavedModel:
             companions={path.name: path.read_bytes() for path in companions if path.is_file()},
         )
 
+    @cached_property
+    def quantized(self) -> QuantizedFiles | None:
+        if self.manifest and self.manifest.format == "quantized":
+            return QuantizedFiles(self.folder, self.manifest.coded_layers)
+        return None
+
     def tensors(self) -> Mapping[str, np.ndarray]:
+        if self.quantized:
+            return self.quantized.as_floats()
         if self.manifest and self.manifest.format == "paddle":
             weights = self.folder / f"{GRAPH_PREFIX}.pdiparams"
             return read_graph_weights(weights, self.manifest.graph_weights)

@@ -24,6 +24,7 @@ _COMMANDS = {
     "webui": "train, compare and try models in a browser",
     "export": "write a trained model for deployment or for other tools",
     "split": "write an ERNIEKit config's model again, in files of max_shard_size",
+    "quantize": "write a model in 8 or 4 bits, and score what it loses",
     "preprocess": "tokenise a corpus into Megatron's .bin and .idx files",
     "convert": "convert weights among Hugging Face, Megatron Core and Paddle",
     "translate": "print our JSON for a config in any dialect",

@@ -52,8 +52,7 @@ def atomic_text(path: Path) -> Iterator[TextIO]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Fill a folder aside, and name it `path` when the block ends without an error."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists. Choose another folder, or move this one away.")
+    require_new_folder(path)
     path = path.resolve()
     draft = _draft_beside(path)
     draft.mkdir(parents=True)
@@ -70,6 +69,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Choose another folder, or move this one away.")
 
 
 def remove_drafts(folder: Path) -> None:

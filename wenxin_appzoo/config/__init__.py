@@ -78,6 +78,18 @@ class Config:
         block, last = _find(self._block, key)
         return block.get(last)
 
+    def check_quantization(self, model: ModelOptions, network: object) -> None:
+        trainer, options = self.trainer, model.quantization
+        why = options and options.obstacle(
+            network,
+            adapts=model.lora is not None,
+            trains=trainer.is_do_train,
+            tp_size=trainer.parallel.tp_size,
+            sharding_stage=trainer.parallel.sharding_stage,
+        )
+        if why:
+            raise self.error("model.quantization.type", why)
+
     def error(self, key: str, message: str) -> ConfigError:
         """For a fault that shows only once files are open."""
         block, last = _find(self._block, key)

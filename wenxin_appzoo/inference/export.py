@@ -1,5 +1,6 @@
 """Writing a self-contained export, which appears only if it matches the trained model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +20,17 @@ from wenxin_appzoo.inference.layouts import write_layout, write_peft
 from wenxin_appzoo.inference.options import SHARD_GB
 from wenxin_appzoo.inference.probes import (
     LONG_PROBE,
+    ROUNDED_TOLERANCE,
+    Runtime,
     record_probes,
     require_match,
     synthetic_rows,
     tolerance_on,
 )
+from wenxin_appzoo.inference.quantized import round_vocabulary, write_quantized
 from wenxin_appzoo.inference.runtimes import ONNX_FILE, eager_runtime, open_runtime
 from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.quantization.layers import restore_floats
 
 _PROBE_LENGTHS = [5, 24, 12]
 _DECODER_TOKENS_CHECKED = 64
@@ -37,29 +42,38 @@ def export_model(
     target: Path,
     rows: Examples | None,
     shard_gb: float = SHARD_GB,
+    judge: Callable[[Runtime], None] = lambda _: None,
 ) -> None:
     """`manifest.format` says which kind. `rows` are real ones to compare on, if there are any.
 
     This uses `model` up: its memory is freed before the export is opened to check it.
+    `judge` then gets the export, and may still refuse it.
     """
     model.eval()
-    device = paddle.get_device().partition(":")[0]
+    tolerance = tolerance_on(paddle.get_device().partition(":")[0])
+    if manifest.format == "quantized":
+        round_vocabulary(model)
+        tolerance = ROUNDED_TOLERANCE if model.ranges else tolerance
+    elif model.ranges:
+        log.info(f"The format {manifest.format} has float weights, and rounds no activations.")
+        restore_floats(model.network)
     batches = _batches_to_check(model, rows, manifest.format)
     expected = list(map(eager_runtime(model), batches))
     with atomic_folder(target) as folder:
         manifest = _write(model, replace(manifest, graph_weights=[]), folder, shard_gb)
         for parameter in model.parameters():
             parameter._clear_data()
-        record_probes(folder, batches[0], expected[0], device)
+        record_probes(folder, batches[0], expected[0], tolerance)
         exported = open_runtime(
             SavedModel(folder, folder, manifest), model.assets, default_threads()
         )
         what = f"The export for {target} does not match the trained model"
         remedy = "Nothing was written. A Model's forward must not branch on values or sizes."
         errors = [
-            require_match(outputs, exported(batch), tolerance_on(device), what, remedy)
+            require_match(outputs, exported(batch), tolerance, what, remedy)
             for batch, outputs in zip(batches, expected, strict=True)
         ]
+        judge(exported)
     checked = f"{len(rows)} real rows" if rows else "synthetic rows (no data was at hand)"
     log.info(f"Exported {target}; it matches the model within {max(errors):.1e} on {checked}.")
 
@@ -84,9 +98,20 @@ def _shortest_with_pictures(rows: Examples) -> list[Examples]:
 
 
 def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float) -> Manifest:
-    if manifest.format != "peft":
+    manifest = replace(manifest, coded_layers={}, ranges={})
+    if manifest.format == "quantized":
+        manifest = replace(
+            manifest,
+            base=None,
+            model={**manifest.model, "lora": None},
+            coded_layers=write_quantized(model, folder, int(shard_gb * 1e9)),
+            ranges=model.ranges.values if model.ranges else {},
+        )
+    elif manifest.format != "peft":
+        restore_floats(model.network)
         merge_lora(model)
-        manifest = replace(manifest, base=None, model={**manifest.model, "lora": None})
+        merged = {**manifest.model, "lora": None, "quantization": None}
+        manifest = replace(manifest, base=None, model=merged)
     if manifest.format == "paddle":
         manifest = replace(manifest, graph_weights=write_graph(model, folder / GRAPH_PREFIX))
     write_description(folder, manifest, model.config, model.assets)
@@ -96,6 +121,6 @@ def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float) -> M
         (folder / "config.json").rename(folder / "model_config.json")
     elif manifest.format == "onnx":
         write_onnx(model, folder / ONNX_FILE)
-    elif manifest.format != "paddle":
+    elif manifest.format not in ("paddle", "quantized"):
         write_layout(model, folder, manifest.format, int(shard_gb * 1e9))
     return manifest

@@ -6,8 +6,12 @@ from wenxin_appzoo.networks.encoder_config import TwoStackConfig
 from wenxin_appzoo.networks.families import NetworkConfig
 
 
-def obstacle_to(format: str, network: NetworkConfig, base: SavedModel | None) -> str | None:
+def obstacle_to(
+    format: str, network: NetworkConfig, base: SavedModel | None, quantized: bool
+) -> str | None:
     """Why a model cannot be exported so, if it cannot. `base` is what its adapters lie on."""
+    if format == "quantized" and (base or not quantized):
+        return "Only a run under fp8 or int8 exports as quantized. Use `wenxin quantize`."
     if format == "onnx" and network.kind == "decoder":
         return "A language model has no ONNX export. Export as paddle or huggingface."
     if format in ("huggingface", "ernie-paddle") and isinstance(network, TwoStackConfig):

@@ -7,7 +7,7 @@ from wenxin_appzoo.common.config.options import TypedOptions, option
 from wenxin_appzoo.common.registry import INFERENCES
 from wenxin_appzoo.inference.generation.options import Generation
 
-ExportFormat = Literal["paddle", "huggingface", "ernie-paddle", "onnx", "peft"]
+ExportFormat = Literal["paddle", "huggingface", "ernie-paddle", "onnx", "peft", "quantized"]
 EXPORT_FORMATS = get_args(ExportFormat)
 SHARD_GB = 5.0
 

@@ -20,6 +20,8 @@ LONG_PROBE = 256
 CPU_TOLERANCE = 1e-3
 ACCELERATOR_TOLERANCE = 2e-2
 FP16_TOLERANCE = 5e-2
+# Where activations are rounded, a last bit can tip one over, and all that follows rounds anew.
+ROUNDED_TOLERANCE = 0.25
 
 
 def tolerance_on(device: str) -> float:
@@ -47,14 +49,14 @@ def _with_picture(rows: list[dict[str, Any]], settings: ImageSettings) -> list[d
     return [first, *({**row, **image_columns([])} for row in rows[1:])]
 
 
-def record_probes(folder: Path, probes: Examples, outputs: np.ndarray, device: str) -> None:
+def record_probes(folder: Path, probes: Examples, outputs: np.ndarray, tolerance: float) -> None:
     rows = zip(*map(probes.each, probes.names), strict=True)
     recorded = {
         "inputs": [
             dict(zip(probes.names, map(np.ndarray.tolist, row), strict=True)) for row in rows
         ],
         "outputs": _thinned(outputs).tolist(),
-        "tolerance": tolerance_on(device),
+        "tolerance": tolerance,
     }
     write_json(folder / PROBES_FILE, recorded)
 

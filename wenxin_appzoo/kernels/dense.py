@@ -85,9 +85,6 @@ def _product(
     bf16 = transpose_b and b.dtype == paddle.bfloat16
     if depth != k or not (bf16 or b.dtype == paddle.float32):
         raise ValueError(f"Cannot multiply float32 of {[m, k]} by {b.dtype} of {[depth, n]}.")
-    addend_row = n if addend is not None and addend.ndim == 2 else 0
-    if addend is not None:
-        native.require_shape(addend, *((m, n) if addend_row else (n,)))
-    c = native.empty(m, n)
+    c, addend_row = native.empty(m, n), native.addend_row(addend, m, n)
     native.library.matmul(a, b, addend, c, m, n, k, transpose_a, transpose_b, addend_row, bf16)
     return c

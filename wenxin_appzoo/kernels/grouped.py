@@ -1,5 +1,7 @@
 """Products of groups of rows, each with its own matrix. The cost follows the rows alone."""
 
+from itertools import pairwise
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -28,6 +30,25 @@ def grouped_reference(x: Tensor, weight: Tensor, groups: np.ndarray) -> Tensor:
     return paddle.concat([paddle.matmul(rows, matrices[group]) for rows, group in parts])
 
 
+def grouped_outer(a: Tensor, b: Tensor, groups: np.ndarray) -> Tensor:
+    """For each group, its rows of `a`, transposed, times its rows of `b`. With no gradient."""
+    (rows, height), width = a.shape, b.shape[1]
+    if not runs_natively(a):
+        spans = (slice(*span) for span in pairwise([0, *np.cumsum(groups).tolist()]))
+        nothing = paddle.zeros([height, width], a.dtype)
+        return paddle.stack(
+            [
+                paddle.matmul(a[s], b[s], transpose_x=True) if s.stop > s.start else nothing
+                for s in spans
+            ]
+        )
+    native.require_shape(a, int(groups.sum()), height)
+    native.require_shape(b, rows, width)
+    products = native.empty(len(groups), height, width)
+    native.library.grouped_outer(a, b, products, paddle.to_tensor(groups, "int64"), *products.shape)
+    return products
+
+
 def grouped_by_rows(x: Tensor, rows: Tensor, groups: np.ndarray) -> Tensor:
     """For compiled kernels alone. `rows` is `[groups, out, in]`, in fp32 or bf16."""
     return _products(x, rows, groups, transposed=True)
@@ -35,17 +56,12 @@ def grouped_by_rows(x: Tensor, rows: Tensor, groups: np.ndarray) -> Tensor:
 
 @differentiable
 def _grouped(x: Tensor, weight: Tensor, groups: np.ndarray) -> tuple[Tensor, Backward]:
-    to_x, inputs, shape = learns(x), kept(x) if learns(weight) else None, weight.shape
-
-    def to_weight(x: Tensor, dy: Tensor) -> Tensor:
-        gradient = native.empty(*shape)
-        native.library.grouped_outer(x, dy, gradient, paddle.to_tensor(groups, "int64"), *shape)
-        return gradient
+    to_x, inputs = learns(x), kept(x) if learns(weight) else None
 
     def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
         return (
             _products(dy, weight, groups, transposed=True) if to_x else None,
-            to_weight(inputs(), dy) if inputs else None,
+            grouped_outer(inputs(), dy, groups) if inputs else None,
         )
 
     return _products(x, weight, groups, transposed=False), backward

@@ -55,6 +55,14 @@ def require_shape(x: Tensor, *shape: int) -> None:
         raise ValueError(f"Expected float32 of shape {list(shape)}, not {x.dtype} of {x.shape}.")
 
 
+def addend_row(addend: Tensor | None, rows: int, width: int) -> int:
+    """How far apart its rows are: 0 for a bias."""
+    step = width if addend is not None and addend.ndim == 2 else 0
+    if addend is not None:
+        require_shape(addend, *((rows, width) if step else (width,)))
+    return step
+
+
 def draw_seed() -> int:
     """From Paddle's generator, so that `paddle.seed` and recompute govern our dropout too."""
     high, low = paddle.randint(0, 2**31 - 1, [2]).tolist()

@@ -58,6 +58,11 @@ class LanguageModel(Model):
             self.states(batch["input_ids"], layout, last, self._sight(batch))
         )
 
+    def every_token(self, batch: Examples) -> tuple[Any, ...]:
+        """As `inputs`, for the states of all tokens of any Reader's rows."""
+        ids, layout = batch["input_ids"], Branches(batch.lengths[:, None])
+        return _arguments(ids, layout, np.arange(len(ids)), self._sight(batch))
+
     def states(
         self, ids: np.ndarray, layout: Any, wanted: np.ndarray, sight: Sight | None = None
     ) -> Tensor:

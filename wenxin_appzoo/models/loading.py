@@ -25,16 +25,25 @@ from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import ModelOptions
 from wenxin_appzoo.parallel.ranks import Ranks
 from wenxin_appzoo.parallel.spread import Spread
+from wenxin_appzoo.quantization.layers import linear_layers, round_sources
+from wenxin_appzoo.quantization.options import Quantization
 
 
 def build_model(
-    options: Any, saved: SavedModel, assets: Assets, ranks: Ranks, *, new_head: bool
+    options: Any,
+    saved: SavedModel,
+    assets: Assets,
+    ranks: Ranks,
+    *,
+    new_head: bool,
+    to_run: bool = False,
+    to_save: bool = False,
 ) -> tuple[Model, Spread]:
-    """In one order: build without memory, find each tensor's source, adapt, split, and fill.
+    """In one order: build without memory, find each tensor's source, adapt, split, quantise, fill.
 
     With `new_head`, layers outside the network that the file lacks start from random values. A
     saved adapter is merged, unless it is being continued. `model.base` then says what the model's
-    own adapters, if any, lie on.
+    own adapters, if any, lie on. A model that is only `to_run` needs no master weights.
     """
     start_kernels()
     config, lora = saved.network.with_dropout(options.dropout), options.lora
@@ -56,18 +65,26 @@ def build_model(
         _read(model, saved, fingerprint, new_head=new_head)
         if lora:
             attach_lora(model, config.namings[0], lora, options.frozen_tower)
-    spread = Spread(model, ranks)
+    if not new_head and not lora and _is_quantized_alike(options.quantization, saved):
+        _continue_quantized(model, saved, to_run)
+    elif saved.quantized:
+        log.info(f"{saved.folder} is quantised. Its rounded weights are read as floats.")
+    spread = Spread(model, ranks, to_save=to_save)
     digest = fingerprint.settle(ranks.gather)
     if lora:
         model.base = saved.base if continued else {"places": saved.places, "fingerprint": digest}
     return model, spread
 
 
-def load_trained(saved: SavedModel, assets: Assets, *, merged: bool = True) -> Model:
+def load_trained(
+    saved: SavedModel, assets: Assets, *, merged: bool = True, to_save: bool = False, **changes: Any
+) -> Model:
     """A model as it was saved, whole in this process, ready to predict."""
     options = build(ModelOptions, saved.described.model)
-    options = replace(options, lora=None) if merged else options
-    model, _ = build_model(options, saved, assets, Ranks(), new_head=False)
+    if merged and options.lora:
+        options = replace(options, lora=None, quantization=None)
+    options, uses = replace(options, **changes), {"to_run": True, "to_save": to_save}
+    model, _ = build_model(options, saved, assets, Ranks(), new_head=False, **uses)
     model.eval()
     return model
 
@@ -75,6 +92,8 @@ def load_trained(saved: SavedModel, assets: Assets, *, merged: bool = True) -> M
 def _read(model: Model, saved: SavedModel, fingerprint: Fingerprint, *, new_head: bool) -> None:
     if saved.base:
         _read_with_adapter(model, saved, _lora_of(saved), fingerprint, new_head=new_head)
+        if quantization := _quantization_of(saved):
+            round_sources(model.network, quantization)
         merge_sources(model)
         return
     tensors = saved.tensors()
@@ -147,6 +166,26 @@ def _require_tied_head(model: Model, head: np.ndarray, saved: SavedModel) -> Non
 
 def _lora_of(saved: SavedModel) -> Lora:
     return build(Lora, saved.described.model["lora"])
+
+
+def _quantization_of(saved: SavedModel) -> Quantization | None:
+    return build(Quantization, saved.described.model.get("quantization"))
+
+
+def _is_quantized_alike(options: Quantization | None, saved: SavedModel) -> bool:
+    own = None if saved.base else _quantization_of(saved)
+    if not (options and own):
+        return False
+    return (options.type, options.hadamard_block_size) == (own.type, own.hadamard_block_size)
+
+
+def _continue_quantized(model: Model, saved: SavedModel, to_run: bool) -> None:
+    """With the saved scales and codes, and not with ones that are found again."""
+    if model.ranges:
+        model.ranges.values |= saved.described.ranges
+    if saved.quantized and (to_run or not model.ranges):
+        for name, layer in linear_layers(model.network):
+            layer.weight.stored_codes = partial(saved.quantized.codes, name)
 
 
 def _frozen_tower_of(saved: SavedModel) -> bool:

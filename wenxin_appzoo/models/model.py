@@ -14,6 +14,7 @@ from wenxin_appzoo.models.options import LOCAL_KEYS, ModelOptions
 from wenxin_appzoo.networks.blocks import packed_tokens
 from wenxin_appzoo.networks.decoder import Decoder
 from wenxin_appzoo.networks.encoder import Encoder
+from wenxin_appzoo.quantization.ranges import Ranges
 
 
 class Model(nn.Layer, Registrable):
@@ -36,6 +37,14 @@ class Model(nn.Layer, Registrable):
         self.assets = assets
         self.network = Decoder(config) if config.kind == "decoder" else Encoder(config)
         self.base: dict[str, Any] | None = None  # With adapters, the weights that they lie on.
+        rounds = options.quantization and options.quantization.rounds_activations
+        self.ranges = Ranges(options.quantization) if rounds else None
+
+    @property
+    def usual_format(self) -> str:
+        """An adapter on quantised weights is merged in float."""
+        is_quantized = self.options.quantization and not self.options.lora
+        return "quantized" if is_quantized else self.export_format
 
     @property
     def needs_reference(self) -> bool:

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from wenxin_appzoo.adapters.options import Lora
 from wenxin_appzoo.common.config.options import TypedOptions, option
 from wenxin_appzoo.common.registry import MODELS
+from wenxin_appzoo.quantization.options import Quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,7 @@ class ModelOptions(TypedOptions):
     )
     optimization: Optimization = option(Optimization, "The optimiser and its schedule.")
     lora: Lora | None = option(None, "Freeze the network and train LoRA adapters; `{}` is enough.")
+    quantization: Quantization | None = option(None, "Hold or compute the blocks in fewer bits.")
 
     @property
     def frozen_tower(self) -> bool:
@@ -89,7 +91,8 @@ class ModelOptions(TypedOptions):
             reasons["optimization.graded_dropout"] = "model.dropout overrides every rate"
         if self.optimization.dropout_warmup_steps and (reasons or not graded):
             reasons["optimization.dropout_warmup_steps"] = "there is no graded dropout to warm up"
-        return reasons
+        unused = self.quantization.inert() if self.quantization else {}
+        return reasons | {f"quantization.{key}": reason for key, reason in unused.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

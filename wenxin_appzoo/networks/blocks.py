@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
@@ -48,6 +49,8 @@ def embedding(rows: int, width: int, std: float) -> nn.Embedding:
 
 
 class Linear(nn.Layer):
+    linear: Any = staticmethod(dense.linear)  # Quantisation puts another in its place.
+
     def __init__(self, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
         super().__init__()
         start = nn.initializer.Normal(std=std)
@@ -60,12 +63,14 @@ class Linear(nn.Layer):
         if factors:
             y = dense.adapted_linear(x, self.weight, *factors, addend)
         else:
-            y = dense.linear(x, self.weight, addend)
+            y = self.linear(x, self.weight, addend)
         return y if self.bias is None or residual is None else residual + y
 
 
 class GroupedLinear(nn.Layer):
     """The same layer of several experts, stacked."""
+
+    linear: Any = staticmethod(grouped_linear)
 
     def __init__(self, count: int, inputs: int, outputs: int, std: float) -> None:
         super().__init__()
@@ -73,7 +78,12 @@ class GroupedLinear(nn.Layer):
         self.weight = self.create_parameter([count, inputs, outputs], default_initializer=start)
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        return grouped_linear(x, self.weight, groups)
+        return self.linear(x, self.weight, groups=groups)
+
+
+def is_plain(layer: nn.Layer) -> bool:
+    """Whether a linear layer multiplies by its `weight`, as it stands."""
+    return "linear" not in vars(layer)
 
 
 class Norm(nn.Layer):

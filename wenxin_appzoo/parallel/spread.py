@@ -19,7 +19,8 @@ from wenxin_appzoo.parallel.partition import cut_points
 from wenxin_appzoo.parallel.pipeline import Pipeline, keep_stage, require_stages
 from wenxin_appzoo.parallel.ranks import Ranks
 from wenxin_appzoo.parallel.sharding import STAGES
-from wenxin_appzoo.parallel.tensor import agree_on_gradients, split_tensors
+from wenxin_appzoo.parallel.tensor import agree_on_gradients, largest_of_ranks, split_tensors
+from wenxin_appzoo.quantization.layers import quantize_layers
 
 _BATCHES_A_RANK = 4  # In a round of evaluation: enough to keep a pipeline full.
 
@@ -27,7 +28,7 @@ _BATCHES_A_RANK = 4  # In a round of evaluation: enough to keep a pipeline full.
 class Spread:
     """Takes a model that has no memory yet, and fills this rank's part of it."""
 
-    def __init__(self, model: Any, ranks: Ranks) -> None:
+    def __init__(self, model: Any, ranks: Ranks, *, to_save: bool = False) -> None:
         self.ranks, layout = ranks, ranks.layout
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         if layout.tp_size > 1:
@@ -38,6 +39,8 @@ class Spread:
             cuts = cut_points(layout.pp_partition_method, sizes, layout.pp_size)
             log.info(f"The pipeline's stages begin at layers {cuts[:-1]} of {cuts[-1]}.")
             keep_stage(model, cuts, ranks.stage)
+        if model.options.quantization:
+            quantize_layers(model, largest_of_ranks, for_kernels=not to_save)
         self.copies = STAGES[layout.sharding_stage](model, ranks)
         fill_all(model)
         self._pipeline = Pipeline(model, cuts, ranks.stage) if layout.pp_size > 1 else None

@@ -46,6 +46,11 @@ def agree_on_gradients(parameters: Sequence[Tensor]) -> None:
             paddle.distributed.broadcast(parameter.grad, _group().ranks[0], _group())
 
 
+def largest_of_ranks(largest: Tensor) -> Tensor:
+    paddle.distributed.all_reduce(largest, paddle.distributed.ReduceOp.MAX, _group())
+    return largest
+
+
 class _Columns(meta_parallel.ColumnParallelLinear):
     def forward(self, x: Tensor, residual: None = None) -> Tensor:
         return super().forward(x)
@@ -160,7 +165,8 @@ def _take_part(own: Tensor, whole: Tensor, axis: int, widths: Sequence[int] = ()
     ]
     part, source = Part(list(whole.shape), axis, ranges), source_of(whole)
     own.part, own.stop_gradient = part, whole.stop_gradient
-    own.optimize_attr = whole.optimize_attr
+    own.optimize_attr, own.whole_source = whole.optimize_attr, source
+    own.stored_codes = getattr(whole, "stored_codes", None)
     set_source(own, lambda: part.take(source()))
 
 

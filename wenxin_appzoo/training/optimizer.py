@@ -124,14 +124,18 @@ class _ClippedAdamW(AdamW):
         return slot
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
-        """Offloaded moments visit the card, one tensor's at a time."""
-        param, offloaded = param_and_grad[0], self._spread.ranks.layout.offload_optimizer
-        moments = [self._get_accumulator_master(slot, param) for slot in _SLOTS[:2] if offloaded]
-        for moment in moments:
-            _move(moment, param.place)
+        """Offloaded moments and master weights visit the card, one tensor's at a time."""
+        (param, gradient), layout = param_and_grad, self._spread.ranks.layout
+        slots = _SLOTS[:2] if layout.offload_optimizer else ()
+        visitors = [self._get_accumulator_master(slot, param) for slot in slots]
+        # Sharding sends updated weights from card to card.
+        if visitors and hasattr(param, "is_master") and not layout.sharding_stage:
+            visitors.append(param)
+        for tensor in visitors:
+            _move(tensor, gradient.place)
         super()._append_optimize_op(block, param_and_grad)
-        for moment in moments:
-            _move(moment, _host())
+        for tensor in visitors:
+            _move(tensor, _host())
 
     def _find(self, name: str) -> tuple[str, Tensor]:
         """Paddle's automatic names depend on what the process built before."""

@@ -63,7 +63,9 @@ class TrainerOptions(TypedOptions):
         None, "Export each kept checkpoint when the run ends. Unset: yes, if it trains."
     )
     export_format: ExportFormat | None = option(
-        None, "Unset: `paddle` for a classifier, and `huggingface` for a language model."
+        None,
+        "Unset: `paddle` for a classifier, `huggingface` for a language model, and `quantized` "
+        "after `fp8` or `int8` training.",
     )
     load_parameters: str | None = option(None, "Start from these trained weights, head included.")
     load_checkpoint: str | None = option(

@@ -146,6 +146,8 @@ class Trainer(Registrable):
 
         def begin(number: int, batch: Examples, counts: bool) -> None:
             self._seed(number)
+            if model.ranges:
+                model.ranges.begin(self.state.step, counts)
             if counts:
                 tokens, of_update = batch.lengths.sum(), sum(b.lengths.sum() for b in batches)
                 tally.routers.begin(batch, float(self.ranks.copies * scale * tokens / of_update))
@@ -161,6 +163,8 @@ class Trainer(Registrable):
         rate = learning_rate(self.optimization, self.state.step, self.total)
         norm = self.optimizer.step(rate, scale)
         tally.routers.correct()
+        if model.ranges:
+            model.ranges.settle(self.state.step, self.ranks.gather)
         self._handle_overflow(math.isfinite(norm))
         return {"learning_rate": rate, "grad_norm": norm}
 
@@ -280,7 +284,8 @@ class Trainer(Registrable):
         model = self.model
         weights = trainable_state(model) if model.base else model.state_dict()
         files = {WEIGHTS_FILE: self.spread.weights(weights), OPTIMIZER_FILE: self.optimizer.state()}
-        manifest = replace(self.job.manifest, final=final, step=self.state.step)
+        ranges = model.ranges.values if model.ranges else {}
+        manifest = replace(self.job.manifest, final=final, step=self.state.step, ranges=ranges)
         target = self.folder.checkpoint(self.state.step)
         save_checkpoint(target, model, manifest, self.state, files, self.references, self.ranks)
         if self.ranks.first:

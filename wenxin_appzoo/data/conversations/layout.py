@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from wenxin_appzoo.data.conversations.template import ChatTemplate, Tokens
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
+from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import NothingToLearn
 
 NO_TARGET = -1
@@ -82,3 +85,10 @@ def _cut(tokens: Tokens, limit: int) -> Tokens:
 def _targets(tokens: Tokens) -> list[int]:
     pairs = zip(tokens.ids[1:], tokens.learned[1:], strict=True)
     return [token if learned else NO_TARGET for token, learned in pairs]
+
+
+def scored_part(row: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and targets of one row. Of a preference pair, the prompt and the chosen answer."""
+    is_pair = "parts" in row.names and len(row["parts"]) == 3
+    own = slice(row["parts"][:2].sum() if is_pair else None)
+    return row["input_ids"][own], row["targets"][own]

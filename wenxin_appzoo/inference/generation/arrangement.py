@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from wenxin_appzoo.kernels.dense import linear_by_rows
 from wenxin_appzoo.kernels.grouped import grouped_by_rows
 from wenxin_appzoo.kernels.native import runs_natively
-from wenxin_appzoo.networks.blocks import GroupedLinear, Linear
+from wenxin_appzoo.networks.blocks import GroupedLinear, Linear, is_plain
 from wenxin_appzoo.networks.decoder import Decoder
 
 
@@ -21,6 +21,8 @@ def arrange_for_generation(network: Decoder) -> None:
         return
     for parent in network.sublayers(include_self=True):
         for key, layer in list(parent.named_children()):
+            if not is_plain(layer):
+                continue
             if isinstance(layer, Linear):
                 setattr(parent, key, _Product(_narrowest(layer.weight.numpy().T), layer.bias))
                 layer.weight._clear_data()

@@ -68,7 +68,11 @@ class EagerDecoder(DecoderRuntime):
 
     @paddle.no_grad()
     def feed(
-        self, caches: Sequence[Cache], tokens: Sequence[Sequence[int]], sights: Sights = ()
+        self,
+        caches: Sequence[Cache],
+        tokens: Sequence[Sequence[int]],
+        sights: Sights = (),
+        every_token: bool = False,
     ) -> np.ndarray:
         """As `Decoding.feed`, for any set of sequences: each has a cache of its own."""
         counts = [len(row) for row in tokens]
@@ -78,9 +82,10 @@ class EagerDecoder(DecoderRuntime):
                 zip(sights, caches, counts, strict=True) if any(sights) else ()
             )
         ]
-        layout, last = Cached(caches, counts), np.cumsum(counts) - 1
+        layout = Cached(caches, counts)
+        wanted = np.arange(sum(counts)) if every_token else np.cumsum(counts) - 1
         sight = Sight.joined(parts) if parts else None
-        hidden = self._model.states(np.concatenate(tokens), layout, last, sight)
+        hidden = self._model.states(np.concatenate(tokens), layout, wanted, sight)
         return self._model.network.logits(hidden).numpy()
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from wenxin_appzoo.common.errors import UserError
 
-_BUILDS = ("portable", "avx2", "avx512")  # From the narrowest vectors to the widest.
+_BUILDS = ("portable", "avx2", "avx512", "vnni")  # Each needs more of a processor.
 
 
 def usable_builds() -> dict[str, ModuleType]:

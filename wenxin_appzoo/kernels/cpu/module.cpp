@@ -7,7 +7,7 @@
 
 #include "adamw.h"
 #include "attention.h"
-#include "matmul.h"
+#include "rounding.h"
 
 namespace {
 
@@ -72,17 +72,21 @@ PyObject* bound(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<::name>, METH_FASTCALL, nullptr}
 PyMethodDef kernels[] = {
-    KERNEL(set_threads),   KERNEL(matmul),         KERNEL(attend),        KERNEL(attend_cached),
-    KERNEL(norm),          KERNEL(norm_backward),  KERNEL(gelu),          KERNEL(swiglu),
-    KERNEL(rotate),        KERNEL(dropout),        KERNEL(adamw),         KERNEL(squared_norm),
-    KERNEL(score_targets), KERNEL(grouped_matmul), KERNEL(grouped_outer), {},
+    KERNEL(set_threads),   KERNEL(matmul),         KERNEL(attend),
+    KERNEL(attend_cached), KERNEL(norm),           KERNEL(norm_backward),
+    KERNEL(gelu),          KERNEL(swiglu),         KERNEL(rotate),
+    KERNEL(dropout),       KERNEL(adamw),          KERNEL(squared_norm),
+    KERNEL(score_targets), KERNEL(grouped_matmul), KERNEL(grouped_outer),
+    KERNEL(coded_matmul),  KERNEL(int8_matmul),    KERNEL(hadamard),
+    KERNEL(round_to),      KERNEL(transpose),      {},
 };
 
-// How many of the wider builds this processor can run: none, avx2, or also avx512.
+// How many of the wider builds this processor can run: none, avx2, avx512, or also vnni.
 int widest() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return __builtin_cpu_supports("avx512f") ? 2 : 1;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
 #endif
   return 0;
 }

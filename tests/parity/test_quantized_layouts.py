@@ -1,0 +1,49 @@
+"""Quantised training under `fleetrun`, against one process."""
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from tests.parallel.layouts import LORA, assert_matches_one_process, layout, train, train_alone
+from tests.quantization.support import DENSE, SPARSE, set_up
+from tests.support import curve
+from wenxin_appzoo.checkpoints.saved import find_model
+from wenxin_appzoo.kernels.codes import NORMAL_FLOATS
+
+TYPE = "model.quantization.type"
+
+
+@pytest.mark.parametrize(
+    ("method", "config", "ranks"),
+    [
+        ("wint4/8", SPARSE, layout(tp_size=2, pp_size=2)),
+        ("nf4", DENSE, layout(2, sharding_stage=2)),
+    ],
+)
+def test_lora_on_a_quantised_base(here, method, config, ranks):
+    set_up(here, config)
+    train_alone("sft.json", *LORA, f"{TYPE}={method}")
+    train("sft.json", *ranks, *LORA, f"{TYPE}={method}", "trainer.save_inference_model=true")
+    assert_matches_one_process()
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks"),
+    [(SPARSE, layout(tp_size=2)), (DENSE, layout(2, sharding_stage=1, pp_size=2))],
+)
+def test_fp8(here, config, ranks):
+    """Until a weight moves, all is rounded alike. Then last bits tip some values over."""
+    set_up(here, config)
+    settings = [f"{TYPE}=fp8", "model.quantization.live_scale_steps=4"]
+    train_alone("sft.json", *settings)
+    train("sft.json", *ranks, *settings, "trainer.save_inference_model=true")
+    assert curve("run")[:2] == pytest.approx(curve("single")[:2], rel=1e-4)
+    assert curve("run") == pytest.approx(curve("single"), rel=0.02)
+    assert find_model("run").manifest.ranges == pytest.approx(
+        find_model("single").manifest.ranges, rel=0.1
+    )
+
+
+def test_the_levels_of_nf4_are_quantiles_of_a_normal_distribution():
+    below, above = (norm.ppf(np.linspace(0.9677083, 0.5, count)[:-1]) for count in (8, 9))
+    np.testing.assert_allclose(NORMAL_FLOATS, np.sort([*-below, 0, *above]) / above[0], atol=1e-6)

@@ -1,0 +1,142 @@
+"""`wenxin quantize`. The figures for real models are in docs/benchmarks.md."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import wenxin_appzoo as wenxin
+from tests.language import FACTS, write_rows
+from tests.quantization.support import DENSE, SPARSE, quantize, set_up
+from tests.support import read, reviews, write
+from wenxin_appzoo.checkpoints.formats import open_tensors
+from wenxin_appzoo.checkpoints.weights import write_tensors
+from wenxin_appzoo.cli import main
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.kernels.codes import Codes
+from wenxin_appzoo.quantization.gptq import solve
+
+ANY_LOSS = ("--max-loss", "1e9")
+
+
+@pytest.fixture(scope="module", params=[DENSE, SPARSE], ids=["dense", "experts"])
+def trained(request, tmp_path_factory):
+    """It knows its facts by heart."""
+    folder = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        set_up(folder, request.param)
+        steps = [
+            "trainer.max_steps=50",
+            "trainer.eval_step=50",
+            "model.optimization.learning_rate=5e-3",
+        ]
+        wenxin.train("sft.json", [*steps, "dataset_reader.train_reader.config.batch_size=7"])
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("method", "share"),
+    [("wint8", 4), ("fp8", 4), ("int8", 4), ("wint4", 7.11), ("nf4", 7.11)],
+)
+def test_each_method_keeps_the_replies_in_a_share_of_the_bytes(
+    here, capsys, trained, method, share
+):
+    data = ["--data", str(trained / "sft.jsonl")]
+    calibration = ["--calibration-data", data[1]] if method in ("fp8", "wint4") else []
+    result = quantize(capsys, trained / "run", method, *data, *calibration)
+    assert (result["rows"], result["tokens"]) == (
+        7,
+        sum(len(c.encode()) + 1 for c in FACTS.values()),
+    )
+    assert 0 < abs(result["after"] / result["before"] - 1) < 0.02
+    assert wenxin.load("small").generate(list(FACTS), max_new_tokens=16) == list(FACTS.values())
+
+    tensors, floats = (
+        open_tensors(Path("small")),
+        open_tensors(wenxin.export("small", "f", "huggingface")),
+    )
+    coded = sum(tensors[name].nbytes for name in tensors if name.endswith((".codes", ".scales")))
+    whole = sum(floats[name].nbytes for name in floats if name.endswith("_proj.weight"))
+    assert whole / coded == pytest.approx(share, rel=0.04)
+    assert wenxin.load("f").generate("sky") == "blue"
+
+
+def test_the_scores_are_those_of_eval_and_the_result_chats(here, capsys, trained, monkeypatch):
+    write_rows("rows.jsonl", [{"instruction": t, "output": "not so sure"} for t in FACTS])
+    result = quantize(capsys, trained / "run", "wint4/8", "--data", "rows.jsonl", *ANY_LOSS)
+    assert result["rows"] == 4  # The others were calibrated on.
+    write_rows("last.jsonl", read("rows.jsonl")[3:])
+    for key, model in (("before", trained / "run"), ("after", "small")):
+        config = {
+            "dataset_reader": {"dev_reader": {"config": {"data_path": "last.jsonl"}}},
+            "trainer": {"load_parameters": model},
+        }
+        assert wenxin.evaluate(config)["dev"]["perplexity"] == pytest.approx(result[key], rel=1e-4)
+    monkeypatch.setattr("sys.stdin", io.StringIO("grass\n"))
+    assert main(["chat", "small"]) == 0
+    assert capsys.readouterr().out.strip() == "green"
+
+
+def test_gptq_lowers_the_error_of_a_layers_outputs():
+    rng = np.random.default_rng(0)
+    rows, mixing = rng.normal(size=(40, 200)).astype(np.float32), rng.normal(size=(60, 200))
+    seen, unseen = (
+        rng.normal(size=(2000, 60)) @ mixing + rng.normal(size=(2000, 200)) for _ in "ab"
+    )
+    calibrated, plain = solve(rows, seen.T @ seen, "int4"), Codes.nearest("int4", rows)
+    errors = [np.square(unseen @ (codes.values() - rows).T).mean() for codes in (calibrated, plain)]
+    assert errors[0] < 0.4 * errors[1]
+    np.testing.assert_array_equal(solve(rows, np.zeros((200, 200)), "int4").levels, plain.levels)
+
+
+def test_a_loss_above_the_limit_writes_nothing(language_tasks, capsys, decoder):
+    for data in ("pretrain.jsonl", "dpo.jsonl"):
+        flags = ["--data", data, "--plain-rounding", "--max-loss", "-50"]
+        assert "perplexity goes from" in quantize(capsys, decoder, "wint4", *flags, status=2)
+        assert not list(Path().glob("*small*"))
+
+
+def test_a_classifier_in_int8_is_scored_and_predicts(task, capsys):
+    wenxin.train(task, ["trainer.max_steps=60", "trainer.eval_step=60", "model.dropout=0"])
+    write("many.tsv", [("text_a", "label"), *reviews(100, seed=5)])
+    result = quantize(capsys, "run", "int8", "--data", "many.tsv")
+    assert (result["metric"], result["rows"], result["loss"]) == ("acc", 100, 0)
+    assert result["after"] > 0.9
+    texts = [text for text, _ in reviews(20, seed=6)]
+    ours, floats = (
+        [r["probabilities"] for r in wenxin.load(m).predict(texts)] for m in ("small", "run")
+    )
+    assert 0 < np.abs(np.subtract(ours, floats)).max() < 0.02
+    assert "Only a language model" in quantize(capsys, "run", "wint4", to="x", status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["wint4"], "needs text to calibrate on"),
+        (["fp8"], "needs text to calibrate on"),
+        (["wint8", "--max-loss", "1"], "--max-loss needs --data"),
+        (["wint8", "--calibration-data", "sft.jsonl"], "needs no calibration"),
+        (["nf4", "--plain-rounding"], "--plain-rounding is for"),
+        (["wint8", "--data", "none.txt"], "'none.txt' does not exist"),
+        (["fp8", "--data", "pretrain_dev.jsonl"], "too short to both"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(language_tasks, capsys, decoder, arguments, message):
+    assert message in quantize(capsys, decoder, *arguments, status=2)
+
+
+def test_damaged_scales_and_a_second_round_are_refused(here, capsys, decoder):
+    quantize(capsys, decoder, "wint8")
+    assert "quantised already" in quantize(capsys, "small", "nf4", to="x", status=2)
+    (path,) = Path("small").glob("*.safetensors")
+    tensors, name = dict(open_tensors(path)), "network.blocks.1.down.scales"
+    for scales, message in (
+        (tensors[name] * 1.1, "does not reproduce"),
+        (tensors[name][1:], "damaged"),
+    ):
+        write_tensors(path, tensors | {name: scales})
+        with pytest.raises(UserError, match=message):
+            wenxin.load("small")

@@ -1,0 +1,148 @@
+"""Quantising a trained model, and holding the result to a limit on what it loses."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from wenxin_appzoo.api.prediction import find_trained
+from wenxin_appzoo.api.quantizing_data import Rows, read_rows
+from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.files import require_new_folder
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.runtime import default_threads, set_up_device
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.quantization.options import Method, Quantization
+
+if TYPE_CHECKING:
+    from wenxin_appzoo.models.model import Model
+
+MAX_LOSS = {"perplexity": 5.0, "acc": 1.0}  # Per cent of a perplexity; points of an accuracy.
+_GPTQ = ("wint4", "wint4/8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: str
+    method: Method
+    to: Path
+    data: str | None = None
+    calibration_data: str | None = None
+    calibration_tokens: int = 32768
+    score_tokens: int = 32768
+    max_seq_len: int = 1024
+    max_loss: float | None = None
+    plain_rounding: bool = False
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method == "fp8" or (self.method in _GPTQ and not self.plain_rounding)
+
+
+def quantize(request: Request) -> dict[str, Any]:
+    """What was written and its size, with the scores if there was data."""
+    require_new_folder(request.to)
+    saved = find_trained(request.model, to_run=False)
+    _check(request, saved)
+    assets = saved.assets()
+    rows = read_rows(request, saved, assets)
+    set_up_device(None)
+    from wenxin_appzoo.inference.export import export_model
+    from wenxin_appzoo.inference.runtimes import open_runtime
+
+    result: dict[str, Any] = {"path": str(request.to), "method": request.method}
+    metric = "perplexity" if saved.network.kind == "decoder" else "acc"
+    if rows.scored:
+        runtime = open_runtime(saved, assets, default_threads(), "eager")
+        result |= {"metric": metric, **rows.counts, "before": _score(runtime, rows.scored, metric)}
+        del runtime
+    else:
+        log.warning("Without --data, nothing shows how much the model loses.")
+
+    def judge(runtime: Any) -> None:
+        if rows.scored:
+            result["after"] = _score(runtime, rows.scored, metric)
+            result["loss"] = _require_small_loss(result, request)
+
+    model = _quantized(request, saved, assets, rows)
+    settings = saved.described.model | {"quantization": asdict(model.options.quantization)}
+    manifest = replace(saved.described, format="quantized", model=settings)
+    export_model(model, manifest, request.to, None, judge=judge)
+    size = sum(path.stat().st_size for path in request.to.glob("*.safetensors"))
+    return result | {"megabytes": round(size / 2**20, 1)}
+
+
+def _check(request: Request, saved: SavedModel) -> None:
+    method, network = request.method, saved.network
+    if saved.described.format == "quantized":
+        raise UserError(f"{saved.folder} is quantised already. Start from the float model.")
+    if request.plain_rounding and method not in _GPTQ:
+        raise UserError(f"--plain-rounding is for {' and '.join(_GPTQ)}. Drop it.")
+    if request.calibration_data and not request.calibrates:
+        raise UserError(f"This {method} needs no calibration. Drop --calibration-data.")
+    if request.max_loss is not None and not request.data:
+        raise UserError("--max-loss needs --data to score the model on.")
+    if request.calibrates and method in _GPTQ and network.kind != "decoder":
+        raise UserError("Only a language model is calibrated. Use int8, or add --plain-rounding.")
+    if method == "fp8" and getattr(network, "vision", None):
+        raise UserError("A model that sees has no static fp8. Use wint8 or wint4.")
+    if request.calibrates and not (request.data or request.calibration_data):
+        other = ", or add --plain-rounding" * (method in _GPTQ)
+        raise UserError(f"{method} needs text to calibrate on. Name it in --data{other}.")
+
+
+def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) -> "Model":
+    import paddle
+
+    from wenxin_appzoo.models.loading import load_trained
+    from wenxin_appzoo.quantization.gptq import calibrate
+
+    options = Quantization(type=request.method)
+    if request.method == "int8":  # Each token has its own scale, so outliers harm only their own.
+        options = replace(options, hadamard_block_size=1)
+    if request.calibrates and request.method in _GPTQ:
+        model = load_trained(saved, assets, quantization=None)
+        blocks = calibrate(model, rows.calibration, options)
+        for _ in tqdm(blocks, total=len(model.network.blocks), unit="block", disable=None):
+            pass
+        model.options = replace(model.options, quantization=options)
+        return model
+    model = load_trained(saved, assets, quantization=options, to_save=True)
+    is_decoder = saved.network.kind == "decoder"
+    if model.ranges:
+        model.ranges.values.clear()  # Those of a QAT run.
+        if request.calibrates:
+            model.ranges.begin(step=0)
+            with paddle.no_grad():
+                for batch in tqdm(rows.calibration, unit="batch", disable=None):
+                    model.network(*model.every_token(batch)) if is_decoder else model.predict(batch)
+            model.ranges.settle(step=0)
+    return model
+
+
+def _score(runtime: Any, rows: Examples, metric: str) -> float:
+    from wenxin_appzoo.inference import scoring
+
+    return (
+        scoring.perplexity(runtime, rows)
+        if metric == "perplexity"
+        else scoring.accuracy(runtime, rows)
+    )
+
+
+def _require_small_loss(result: dict[str, Any], request: Request) -> float:
+    metric, before, after = result["metric"], result["before"], result["after"]
+    loss = 100 * (after / before - 1 if metric == "perplexity" else before - after)
+    limit = MAX_LOSS[metric] if request.max_loss is None else request.max_loss
+    unit = "%" if metric == "perplexity" else " points"
+    said = f"{metric} goes from {before:.5g} to {after:.5g}, a loss of {loss:.2f}{unit}"
+    if not loss <= limit:
+        raise UserError(
+            f"Under {request.method}, {said}; {limit:g} is allowed. Nothing was written. Use more "
+            "bits, or raise --max-loss."
+        )
+    log.info(f"The {said}.")
+    return loss

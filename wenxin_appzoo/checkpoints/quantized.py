@@ -1,0 +1,49 @@
+"""The weights of a `quantized` export: `codes` and `scales` in place of a layer's `weight`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wenxin_appzoo.checkpoints.formats import open_tensors
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.kernels.codes import GROUP, KINDS, Codes, hadamard_matrix, has_nibbles
+
+Described = Mapping[str, Mapping[str, Any]]  # For each layer its `kind`, `inputs` and `block`.
+
+
+def as_tensors(layer: str, codes: Codes) -> Iterator[tuple[str, np.ndarray]]:
+    yield f"{layer}.codes", codes.packed()
+    yield f"{layer}.scales", codes.scales
+
+
+class QuantizedFiles:
+    def __init__(self, folder: Path, layers: Described) -> None:
+        self._folder, self._layers, self._tensors = folder, layers, open_tensors(folder)
+
+    def codes(self, layer: str) -> Codes:
+        kind, inputs = self._layers[layer].get("kind", ""), self._layers[layer].get("inputs")
+        packed, scales = (self._tensors.get(f"{layer}.{part}") for part in ("codes", "scales"))
+        if kind in KINDS and type(inputs) is int and packed is not None and scales is not None:
+            groups = -(-inputs // GROUP)
+            sizes = (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
+            shapes = tuple((*packed.shape[:-1], size) for size in sizes)
+            if (packed.shape, scales.shape) == shapes and packed.dtype == np.int8:
+                return Codes.unpacked(kind, packed, scales, inputs)
+        raise UserError(f"{self._folder}: the codes of {layer} are damaged. Copy the folder again.")
+
+    def as_floats(self) -> LazyTensors:
+        """So that the export can stand wherever a float model can."""
+        plain = (name for name in self._tensors if not name.endswith((".codes", ".scales")))
+        loaders = {name: partial(self._tensors.__getitem__, name) for name in plain}
+        weights = {f"{layer}.weight": partial(self._weight, layer) for layer in self._layers}
+        return LazyTensors(self._folder, {**loaders, **weights})
+
+    def _weight(self, layer: str) -> np.ndarray:
+        rows, block = self.codes(layer).values(), self._layers[layer]["block"]
+        if block > 1:
+            rows = (rows.reshape(-1, block) @ hadamard_matrix(block)).reshape(rows.shape)
+        return rows.swapaxes(-1, -2)

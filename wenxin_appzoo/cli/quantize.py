@@ -1,0 +1,41 @@
+"""Write a model in 8 or 4 bits, if it loses little on your data."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from wenxin_appzoo.api.quantizing import MAX_LOSS, Request, quantize
+from wenxin_appzoo.cli.arguments import add_model_arguments, print_result
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.registry import import_user_module
+from wenxin_appzoo.quantization.options import METHODS
+
+_SIZES = {
+    "calibration_tokens": "to calibrate on",
+    "score_tokens": "to score a language model on",
+    "max_seq_len": "in a row of a language model's data",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--method", required=True, choices=METHODS, help="for a classifier, use int8")
+    add("--to", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    add("--data", metavar="PATH", help="text, conversations or labelled rows, to score on")
+    add("--calibration-data", metavar="PATH", help="default: the start of --data, not then scored")
+    add("--plain-rounding", action="store_true", help="wint4 without calibration")
+    limits = "{perplexity:g} per cent of perplexity, or {acc:g} point of accuracy"
+    add("--max-loss", type=float, metavar="X", help=f"default: {limits.format(**MAX_LOSS)}")
+    for name, use in _SIZES.items():
+        flag, about = f"--{name.replace('_', '-')}", f"tokens {use}; default: %(default)s"
+        add(flag, type=int, default=getattr(Request, name), metavar="N", help=about)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for name in _SIZES:
+        if getattr(arguments, name) < 5:
+            raise UserError(f"--{name.replace('_', '-')} must be 5 or more.")
+    for name in arguments.imports:
+        import_user_module(name)
+    print_result(quantize(Request(**{f.name: getattr(arguments, f.name) for f in fields(Request)})))

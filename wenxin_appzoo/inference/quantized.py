@@ -1,0 +1,55 @@
+"""Writing a quantised model with its codes as they are."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16, cast
+from wenxin_appzoo.checkpoints.quantized import as_tensors
+from wenxin_appzoo.checkpoints.weights import write_shards
+from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.quantization.layers import linear_layers
+from wenxin_appzoo.quantization.products import Rounded
+
+
+@paddle.no_grad()
+def round_vocabulary(model: Model) -> None:
+    """To bf16, which loses nothing of most published models, and far less than the blocks do."""
+    for table in _vocabulary(model).values():
+        table.set_value(table.astype("bfloat16").astype("float32"))
+
+
+def write_quantized(model: Model, folder: Path, shard_bytes: int) -> dict[str, dict[str, Any]]:
+    """Returns what the manifest must say of each quantised layer."""
+    layers, narrow = dict(linear_layers(model.network)), _vocabulary(model)
+    described: dict[str, dict[str, Any]] = {}
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in model.state_dict().items():
+            layer = name.removesuffix(".weight")
+            if layer not in layers:
+                yield name, cast(tensor.numpy(), BFLOAT16) if name in narrow else tensor.numpy()
+                continue
+            product = layers[layer].linear
+            if isinstance(product, Rounded):
+                product.refresh(tensor)
+            matrix = product.matrix
+            described[layer] = {
+                "kind": matrix.kind,
+                "inputs": matrix.inputs,
+                "block": product.block,
+            }
+            yield from as_tensors(layer, matrix.codes())
+
+    write_shards(folder, tensors(), shard_bytes, "pt")
+    return described
+
+
+def _vocabulary(model: Model) -> dict[str, Tensor]:
+    names = ("network.embeddings.word.weight", "network.head.weight")
+    state = model.state_dict() if model.config.kind == "decoder" else {}
+    return {name: state[name] for name in names if name in state}

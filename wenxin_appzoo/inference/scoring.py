@@ -1,0 +1,40 @@
+"""How good a model is, in the runtime that serves it."""
+
+import numpy as np
+from tqdm import tqdm
+
+from wenxin_appzoo.data.batching import batches_by_length
+from wenxin_appzoo.data.conversations.layout import scored_part
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.images import images_of
+from wenxin_appzoo.data.options import ReaderConfig
+from wenxin_appzoo.inference.generation.decoding import PROMPT_CHUNK, EagerDecoder
+from wenxin_appzoo.inference.probes import Runtime
+
+
+def accuracy(runtime: Runtime, rows: Examples) -> float:
+    batches = batches_by_length(rows.lengths, ReaderConfig(data_path="", batch_size=16))
+    taken = (rows.take(batch) for batch in tqdm(batches, unit="batch", disable=None))
+    return sum(int((runtime(b).argmax(axis=1) == b["label"]).sum()) for b in taken) / len(rows)
+
+
+def perplexity(decoder: EagerDecoder, rows: Examples) -> float:
+    """Of the learned tokens, through the cache, as a prompt is read."""
+    total, count = 0.0, 0
+    for index in tqdm(range(len(rows)), unit="row", disable=None):
+        row = rows.take(np.array([index]))
+        ids, targets = scored_part(row)
+        cache, sight = decoder.cache(len(ids)), decoder.see(ids.tolist(), images_of(row)[0])
+        for start in range(0, len(ids), PROMPT_CHUNK):
+            chunk = slice(start, start + PROMPT_CHUNK)
+            logits = decoder.feed([cache], [ids[chunk].tolist()], [sight], every_token=True)
+            total += _loss(logits, targets[chunk])
+        count += int((targets >= 0).sum())
+    return float(np.exp(min(total / count, 80)))
+
+
+def _loss(logits: np.ndarray, targets: np.ndarray) -> float:
+    logits, targets = logits[targets >= 0], targets[targets >= 0]
+    logits -= logits.max(axis=1, keepdims=True)
+    picked = logits[np.arange(len(targets)), targets]
+    return float((np.log(np.exp(logits, out=logits).sum(axis=1)) - picked).sum())

@@ -1,0 +1,99 @@
+"""A quantised matrix on its device, and products with it. No float copy outlives a call."""
+
+from typing import Protocol
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels.codes import GROUP, KINDS, Codes, Kind, has_nibbles, table
+from wenxin_appzoo.kernels.grouped import Groups, grouped_reference
+from wenxin_appzoo.kernels.native import Backward, differentiable, runs_natively
+
+
+class Matrix(Protocol):
+    def weight(self) -> Tensor:
+        """In float, as `[..., inputs, outputs]`."""
+
+    def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor: ...
+
+    def backward(self, dy: Tensor, groups: Groups) -> Tensor: ...
+
+
+class Coded:
+    """`packed` and `scales` are those of `Codes`. A stack of experts takes `groups`."""
+
+    def __init__(self, kind: Kind, packed: Tensor, scales: Tensor, inputs: int) -> None:
+        *stack, self.outputs, width = packed.shape
+        groups = -(-inputs // GROUP)
+        in_bytes = (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
+        # The kernels see only addresses.
+        if packed.dtype != paddle.int8 or width != in_bytes[0]:
+            raise ValueError(f"{packed.dtype} of {packed.shape} are no codes of {inputs} inputs.")
+        native.require_shape(scales, *stack, self.outputs, in_bytes[1])
+        self.kind, self.packed, self.scales, self.inputs = kind, packed, scales, inputs
+        self._count = stack[0] if stack else 1
+
+    @classmethod
+    def of(cls, codes: Codes) -> "Coded":
+        arrays = codes.packed(), np.ascontiguousarray(codes.scales)
+        packed, scales = map(paddle.to_tensor, arrays)
+        return cls(codes.kind, packed, scales, codes.levels.shape[-1])
+
+    def codes(self) -> Codes:
+        return Codes.unpacked(self.kind, self.packed.numpy(), self.scales.numpy(), self.inputs)
+
+    def weight(self) -> Tensor:
+        levels, shape = np.arange(256).astype(np.int8), self.packed.shape
+        halves = [(levels << 4) >> 4, levels >> 4] if has_nibbles(self.kind) else [levels]
+        index = self.packed.view("uint8").astype("int32").flatten()
+        parts = [
+            paddle.gather(paddle.to_tensor(table(self.kind)[half.view(np.uint8)]), index)
+            for half in halves
+        ]
+        groups = paddle.concat([part.reshape([*self.scales.shape, -1]) for part in parts], axis=-1)
+        rows = (groups * self.scales.unsqueeze(-1)).reshape([*shape[:-1], -1])
+        return rows[..., : self.inputs].mT
+
+    def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
+        if runs_natively(x):
+            return self._natively(x, addend, groups, backward=False)
+        y = _times(x, self.weight(), groups)
+        return y if addend is None else y + addend
+
+    def backward(self, dy: Tensor, groups: Groups) -> Tensor:
+        if runs_natively(dy):
+            return self._natively(dy, None, groups, backward=True)
+        return _times(dy, self.weight().mT.astype(dy.dtype), groups)
+
+    def _natively(self, x: Tensor, addend: Tensor | None, groups: Groups, backward: bool) -> Tensor:
+        rows, shape = x.shape[0], (self.outputs, self.inputs)
+        if (self._count, rows) != ((1, rows) if groups is None else (len(groups), groups.sum())):
+            raise ValueError(f"The groups {groups} do not fit {rows} rows.")
+        native.require_shape(x, rows, shape[not backward])
+        y = native.empty(rows, shape[backward])
+        sizes = None if groups is None else paddle.to_tensor(groups, "int64")
+        native.library.coded_matmul(
+            *(x, self.packed, self.scales, addend, y, sizes, self._count, rows, *shape),
+            *(KINDS.index(self.kind), backward, native.addend_row(addend, rows, self.outputs)),
+        )
+        return y
+
+
+@differentiable
+def frozen_linear(
+    x: Tensor, addend: Tensor | None, matrix: Matrix, groups: Groups
+) -> tuple[Tensor, Backward]:
+    """A bias must be frozen too. Nothing is kept for the backward pass."""
+    dtype, of_addend = x.dtype, None if addend is None else addend.dtype
+
+    def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
+        return matrix.backward(dy, groups).astype(dtype), of_addend and dy.astype(of_addend)
+
+    return matrix.forward(x, addend, groups), backward
+
+
+def _times(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+    return F.linear(x, weight) if groups is None else grouped_reference(x, weight, groups)

@@ -1,0 +1,111 @@
+"""Matrices in 8 or 4 bits a weight: rounding to them, and their bytes. NumPy only."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import numpy as np
+
+Kind = Literal["int8", "e4m3", "int4", "nf4"]
+KINDS = get_args(Kind)  # In the order of cpu/coded.h.
+GROUP = 64  # Inputs that share a scale, in 4 bits. Paddle's kernels for a card take this size.
+LARGEST = {"int8": 127.0, "e4m3": 448.0, "int4": 7.0, "nf4": 1.0}
+# Quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
+NORMAL_FLOATS = np.array(
+    [
+        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+    np.float32,
+)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """`levels` is `[..., outputs, inputs]` of int8. `scales` has one for each output, or in 4 bits
+    for each of its groups. A first axis is one of experts.
+    """
+
+    kind: Kind
+    levels: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def nearest(cls, kind: Kind, rows: np.ndarray, scales: np.ndarray | None = None) -> "Codes":
+        """Plain rounding. Without `scales`, the largest weight of each group is kept exactly."""
+        if rows.ndim == 3:  # An expert at a time, for the sake of memory.
+            return cls.stacked([cls.nearest(kind, matrix) for matrix in rows])
+        if scales is None:
+            scales = np.abs(in_groups(rows, kind)).max(axis=-1) / np.float32(LARGEST[kind])
+        scaled = rows / np.maximum(spread(scales, rows.shape[-1]), np.float32(1e-30))
+        if kind == "nf4":
+            levels = np.searchsorted((NORMAL_FLOATS[1:] + NORMAL_FLOATS[:-1]) / 2, scaled) - 8
+        else:
+            levels = np.rint(scaled).clip(-LARGEST[kind], LARGEST[kind])
+        return cls(kind, levels.astype(np.int8), scales)
+
+    @classmethod
+    def stacked(cls, parts: list["Codes"]) -> "Codes":
+        levels, scales = np.stack([p.levels for p in parts]), np.stack([p.scales for p in parts])
+        return cls(parts[0].kind, levels, scales)
+
+    @classmethod
+    def unpacked(cls, kind: Kind, packed: np.ndarray, scales: np.ndarray, inputs: int) -> "Codes":
+        if has_nibbles(kind):
+            groups = packed.reshape(*packed.shape[:-1], -1, GROUP // 2)
+            both = np.concatenate([(groups << 4) >> 4, groups >> 4], axis=-1)
+            packed = both.reshape(*packed.shape[:-1], -1)
+        return cls(kind, packed[..., :inputs], scales)
+
+    def packed(self) -> np.ndarray:
+        """Rows of whole groups. In 4 bits, a byte has a group's weight i below its weight 32+i."""
+        groups = in_groups(self.levels, "int4")
+        if has_nibbles(self.kind):
+            groups = (groups[..., : GROUP // 2] & 15) | (groups[..., GROUP // 2 :] << 4)
+        return np.ascontiguousarray(groups.reshape(*groups.shape[:-2], -1))
+
+    def values(self) -> np.ndarray:
+        values = table(self.kind)[self.levels.view(np.uint8)]
+        values *= spread(self.scales, self.levels.shape[-1])
+        return values
+
+    def outputs(self, chosen: np.ndarray) -> "Codes":
+        return replace(self, levels=self.levels[..., chosen, :], scales=self.scales[..., chosen, :])
+
+    def inputs(self, start: int, stop: int) -> "Codes":
+        """In 4 bits, these must be whole groups."""
+        groups = slice(start // GROUP, stop // GROUP) if has_nibbles(self.kind) else slice(None)
+        return replace(self, levels=self.levels[..., start:stop], scales=self.scales[..., groups])
+
+
+def has_nibbles(kind: str) -> bool:
+    return kind in ("int4", "nf4")
+
+
+def table(kind: Kind) -> np.ndarray:
+    """The value of each level, by its byte."""
+    levels = np.arange(256).astype(np.int8).astype(np.int32)
+    if kind == "nf4":
+        return NORMAL_FLOATS[(levels + 8) % 16]
+    if kind == "e4m3":
+        exponent, fraction = np.divmod(levels & 0x7F, 8)
+        magnitudes = (fraction + 8 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 10)
+        return np.where(levels < 0, -magnitudes, magnitudes).astype(np.float32)
+    return levels.astype(np.float32)
+
+
+def in_groups(rows: np.ndarray, kind: Kind) -> np.ndarray:
+    """With a further axis for the inputs that share a scale, padded with zeros."""
+    if not has_nibbles(kind):
+        return rows[..., None, :]
+    padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % GROUP)]
+    return np.pad(rows, padding).reshape(*rows.shape[:-1], -1, GROUP)
+
+
+def spread(scales: np.ndarray, inputs: int) -> np.ndarray:
+    return scales if scales.shape[-1] == 1 else np.repeat(scales, GROUP, axis=-1)[..., :inputs]
+
+
+def hadamard_matrix(size: int) -> np.ndarray:
+    """Sylvester's, of +1 and -1. It is symmetric, and its square is `size` times the identity."""
+    shared_bits = np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
+    return np.where(shared_bits % 2, -1, 1).astype(np.float32)

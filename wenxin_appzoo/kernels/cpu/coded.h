@@ -1,0 +1,156 @@
+// Float activations times weights that are stored in 8 or 4 bits. See kernels/codes.py.
+#pragma once
+
+#include <array>
+
+#include "matmul.h"
+
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+enum Kind { kInt8, kE4m3, kInt4, kNf4 };
+constexpr Index kGroup = 64;
+alignas(64) constexpr float kNormalFloats[16] = {
+    -1.f,         -0.6961928f, -0.52507305f, -0.39491749f, -0.28444138f, -0.18477343f,
+    -0.09105004f, 0.f,         0.0795803f,   0.1609302f,   0.2461123f,   0.33791524f,
+    0.44070983f,  0.562617f,   0.72295684f,  1.f};
+
+inline Vec as_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+inline Ints widened(const int8_t* bytes) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)bytes));
+#elif defined(__AVX2__) && !defined(LANES)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)bytes));
+#else
+  int8_t narrow __attribute__((vector_size(kLanes)));
+  std::memcpy(&narrow, bytes, sizeof narrow);
+  return __builtin_convertvector(narrow, Ints);
+#endif
+}
+
+inline Vec normal_floats(Ints index) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)index, Whole{0}.load(kNormalFloats));
+#elif defined(__AVX2__) && !defined(LANES)
+  Vec low = _mm256_permutevar8x32_ps(Whole{0}.load(kNormalFloats), (__m256i)index);
+  Vec high = _mm256_permutevar8x32_ps(Whole{8}.load(kNormalFloats), (__m256i)index);
+  return index < 8 ? low : high;
+#else
+  Vec values{};
+  for (int i = 0; i < kLanes; i++) values[i] = kNormalFloats[index[i]];
+  return values;
+#endif
+}
+
+// A matrix with a row for each output. Rows are padded to whole groups.
+template <Kind kind>
+struct Coded {
+  static constexpr bool kNibbles = kind >= kInt4;
+  static constexpr Index kBytes = kNibbles ? kGroup / 2 : kGroup;
+  const int8_t* codes;
+  const float* scales;
+  Index groups;
+
+  Coded from(Index row) const {
+    return {codes + row * groups * kBytes, scales + row * (kNibbles ? groups : 1), groups};
+  }
+  float row_scale() const { return kNibbles ? 1 : *scales; }
+  // Of the first row, and yet to be multiplied by its scale.
+  __attribute__((always_inline)) Vec load(Index group, Index at) const {
+    Ints v = widened(codes + group * kBytes + at % kBytes);
+    if constexpr (kind == kInt8) return as_floats(v);
+    if constexpr (kind == kE4m3) {
+      Ints size = v & 0x7F;
+      Vec magnitude = size < 8 ? as_floats(size) * 0x1p-9f : (Vec)((size << 20) + (120 << 23));
+      return (Vec)((Bits)magnitude | ((Bits)v & 0x80000000));
+    }
+    v = (at < kBytes ? (Ints)((Bits)v << 28) >> 28 : v >> 4);
+    return (kind == kNf4 ? normal_floats(v + 8) : as_floats(v)) * scales[group];
+  }
+};
+
+// As `dot_products`. The rows of a are padded like those of b.
+template <int Rows, int Columns, Kind kind>
+void coded_dots(In a, Coded<kind> b, In addend, Out c, Index m, Index n) {
+  if constexpr (Rows > 1)
+    if (m < Rows) return coded_dots<Rows - 1, Columns>(a, b, addend, c, m, n);
+  if constexpr (Columns > 1)
+    if (n < Columns) return coded_dots<Rows, Columns - 1>(a, b, addend, c, m, n);
+  Vec sums[Rows][Columns] = {};
+  const int8_t* ahead = b.from(Columns).codes + 2048;
+  for (Index group = 0; group < b.groups; group++) {
+    for (Index at = 0; at < Columns * b.kBytes; at += 64)
+      __builtin_prefetch(ahead + Columns * b.kBytes * group + at, 0, 2);
+#pragma GCC unroll 16
+    for (Index at = 0; at < kGroup; at += kLanes)
+#pragma GCC unroll 4
+      for (int j = 0; j < Columns; j++) {
+        Vec weights = b.from(j).load(group, at);
+        for (int i = 0; i < Rows; i++)
+          sums[i][j] += Whole{group * kGroup + at}.load(a[i]) * weights;
+      }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Rows; i++)
+#pragma GCC unroll 4
+    for (int j = 0; j < Columns; j++)
+      c[i][j] = sum(sums[i][j]) * b.from(j).row_scale() + (addend.data ? addend[i][j] : 0);
+}
+
+// Few rows: the codes are read once, from end to end, and no float matrix is made.
+template <Kind kind>
+void multiply_coded(In a, Coded<kind> b, In addend, Out c, Index m, Index n, Index k) {
+  std::vector<float> padded(k % kGroup ? m * b.groups * kGroup : 0);
+  if (!padded.empty()) {
+    copy(a, {padded.data(), b.groups * kGroup}, m, k);
+    a = {padded.data(), b.groups * kGroup};
+  }
+  Index share = round_up(divide_up(n, Pool::shared().size()), 3);
+  in_parallel(divide_up(n, share), [&](Index task) {
+    for (Index j = task * share; j < std::min(n, (task + 1) * share); j += 3)
+      for (Index i = 0; i < m; i += 4)
+        coded_dots<4, 3>(a.from(i, 0), b.from(j), addend.from(i, j), c.from(i, j), m - i, n - j);
+  });
+}
+
+// Many rows: one matrix at a time is decoded, into memory that all of them share.
+template <Kind kind>
+In decoded(Coded<kind> b, Index n) {
+  static thread_local Scratch scratch;
+  Out values{scratch.floats(n * b.groups * kGroup), b.groups * kGroup};
+  each_row(n, values.row, [&](Index j) {
+    Coded<kind> row = b.from(j);
+    for (Index group = 0; group < b.groups; group++)
+      for (Index at = 0; at < kGroup; at += kLanes)
+        Whole{group * kGroup + at}.store(values[j], row.load(group, at) * row.row_scale());
+  });
+  return values;
+}
+
+template <Kind kind>
+void coded_products(const float* a, const int8_t* codes, const float* scales, In addend, float* c,
+                    const int64_t* sizes, Index count, Index n, Index k, bool backward) {
+  Index from = backward ? n : k, to = backward ? k : n;
+  for (Index g = 0, row = 0; g < count; row += sizes[g++]) {
+    auto b = Coded<kind>{codes, scales, divide_up(k, kGroup)}.from(g * n);
+    In rows{a + row * from, from};
+    Out results{c + row * to, to};
+    if (!sizes[g]) continue;
+    if (!backward && sizes[g] <= kFewRows) {
+      multiply_coded(rows, b, addend, results, sizes[g], n, k);
+      continue;
+    }
+    In values = backward ? decoded(b, n) : decoded(b, n).transposed();
+    multiply(Product{rows, values, addend, results, sizes[g], to, from}, false, multiply_streamed);
+  }
+}
+
+// `count` matrices of n outputs by k inputs, with sizes[g] rows of a each, or without `sizes` one
+// with m. `backward` goes from outputs to inputs. The addend is as in `matmul`.
+inline void coded_matmul(const float* a, const int8_t* codes, const float* scales,
+                         const float* addend, float* c, const int64_t* sizes, Index count, Index m,
+                         Index n, Index k, Index kind, bool backward, Index addend_row) {
+  constexpr std::array kinds{coded_products<kInt8>, coded_products<kE4m3>, coded_products<kInt4>,
+                             coded_products<kNf4>};
+  kinds[kind](a, codes, scales, {addend, addend_row}, c, sizes ? sizes : &m, count, n, k, backward);
+}

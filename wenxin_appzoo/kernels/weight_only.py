@@ -1,0 +1,91 @@
+"""Whole-number weights in the layout of Paddle's weight-only kernels, which need a GPU."""
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.nn import quant
+
+from wenxin_appzoo.kernels.codes import GROUP, LARGEST, Codes
+from wenxin_appzoo.kernels.grouped import Groups
+
+_ARCHITECTURES = (80, 86, 89, 90)  # They share one layout.
+_INTERLEAVED = {"int8": 2, "int4": 4}  # Outputs whose groups take turns in memory.
+
+
+def architecture() -> int | None:
+    """That of the present card, if Paddle has these kernels for it."""
+    if not paddle.get_device().startswith("gpu") or paddle.is_compiled_with_rocm():
+        return None
+    major, minor = paddle.device.cuda.get_device_capability()
+    return 10 * major + minor if 10 * major + minor in _ARCHITECTURES else None
+
+
+def fits(codes: Codes) -> bool:
+    return codes.kind in _INTERLEAVED and not any(n % GROUP for n in codes.levels.shape[-2:])
+
+
+def laid_out(levels: np.ndarray, kind: str, arch: int) -> Tensor:
+    """Paddle lays out only what it rounds itself. A further group of the largest level makes its
+    scales 1, so that it keeps our levels, and is then cut off.
+    """
+    (outputs, inputs), together = levels.shape, _INTERLEAVED[kind]
+    padded = np.pad(levels.T, [(0, GROUP), (0, 0)], constant_values=LARGEST[kind])
+    whole, _ = quant.weight_quantize(
+        paddle.to_tensor(padded.astype("f2")), f"weight_only_{kind}", arch
+    )
+    groups = whole.reshape([outputs // together, inputs // GROUP + 1, -1])
+    return groups[:, :-1].reshape([-1, inputs]).contiguous()
+
+
+class WeightOnly:
+    """A `Matrix`. The kernels compute in bf16, whatever the input's type."""
+
+    def __init__(self, codes: Codes, arch: int) -> None:
+        self._kind, self._arch, self._stacked = codes.kind, arch, codes.levels.ndim == 3
+        self._group = GROUP if codes.kind == "int4" else -1
+        pairs = zip(codes.levels, codes.scales, strict=True)
+        self._matrices = [
+            (
+                laid_out(levels, codes.kind, arch),
+                paddle.to_tensor(scales.T if self._group > 0 else scales[:, 0]).astype("bfloat16"),
+            )
+            for levels, scales in (pairs if self._stacked else [(codes.levels, codes.scales)])
+        ]
+
+    def weight(self) -> Tensor:
+        matrices = [self._decoded(index) for index in range(len(self._matrices))]
+        return (paddle.stack(matrices) if self._stacked else matrices[0]).astype("float32")
+
+    def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
+        results = [
+            quant.weight_only_linear(
+                rows,
+                self._matrices[i][0],
+                None,
+                self._matrices[i][1],
+                self._kind,
+                self._arch,
+                self._group,
+            )
+            for i, rows in _by_group(x, groups)
+        ]
+        y = paddle.concat(results).astype(x.dtype)
+        return y if addend is None else y + addend
+
+    def backward(self, dy: Tensor, groups: Groups) -> Tensor:
+        parts = _by_group(dy, groups)
+        return paddle.concat(
+            [paddle.matmul(rows, self._decoded(i), transpose_y=True) for i, rows in parts]
+        )
+
+    def _decoded(self, index: int) -> Tensor:
+        algorithm = f"weight_only_{self._kind}"
+        return quant.weight_dequantize(*self._matrices[index], algorithm, "bfloat16", self._group)
+
+
+def _by_group(x: Tensor, groups: Groups) -> list[tuple[int, Tensor]]:
+    x = x.astype("bfloat16")
+    if groups is None:
+        return [(0, x)]
+    used = np.flatnonzero(groups).tolist()
+    return list(zip(used, paddle.split(x, groups[used].tolist()), strict=True))

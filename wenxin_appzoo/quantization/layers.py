@@ -1,0 +1,96 @@
+"""Quantising the linear layers of a network's blocks, and undoing that.
+
+A layer keeps its `weight`, and gets another `linear`. So it can be split and adapted as before.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from wenxin_appzoo.checkpoints.sources import Source, fill, set_source, source_of
+from wenxin_appzoo.kernels import rounding, weight_only
+from wenxin_appzoo.kernels.coded import Coded
+from wenxin_appzoo.kernels.codes import Codes, Kind
+from wenxin_appzoo.quantization.options import Quantization
+from wenxin_appzoo.quantization.products import Frozen, Largest, Rounded
+
+
+def linear_layers(network: nn.Layer) -> Iterator[tuple[str, Any]]:
+    """Those of the blocks that this rank holds, by their names without adapters."""
+    for path, layer in network.blocks.named_sublayers("network.blocks"):
+        if hasattr(layer, "linear") and not hasattr(layer.weight, "elsewhere"):
+            yield path.removesuffix(".base"), layer
+
+
+def quantize_layers(model: Any, over_ranks: Largest, *, for_kernels: bool = True) -> None:
+    """For a model that is split, but not yet filled. A frozen float weight never will be."""
+    options: Quantization = model.options.quantization
+    for name, layer in linear_layers(model.network):
+        weight, part = layer.weight, getattr(layer.weight, "part", None)
+        kind, shape = options.kind_for(experts=weight.ndim == 3), (part or weight).shape
+        stored = getattr(weight, "stored_codes", None)
+        if options.rounds_activations:
+            layer.linear = product = Rounded(name, kind, options.block_for(shape[-2]), model.ranges)
+            weight.is_master = True
+            splits_inputs = part is not None and part.axis == weight.ndim - 2
+            if splits_inputs:
+                product.over_inputs = over_ranks
+            if splits_inputs or (part and kind == "e4m3"):
+                product.over_weights = over_ranks
+            if not stored:
+                continue
+            product.matrix, product.stored = Coded.of(stored()), True
+        else:
+            whole = getattr(weight, "whole_source", None) or source_of(weight)
+            codes = stored() if stored else Codes.nearest(kind, whole().swapaxes(-1, -2))
+            freeze(layer, _own_part(codes, weight), for_kernels=for_kernels)
+        weight.source = weight.whole_source = weight.stored_codes = None
+
+
+def freeze(layer: Any, codes: Codes, *, for_kernels: bool) -> None:
+    """Codes that are laid out `for_kernels` of a card cannot be saved."""
+    arch = for_kernels and weight_only.fits(codes) and weight_only.architecture()
+    layer.linear = Frozen(weight_only.WeightOnly(codes, arch) if arch else Coded.of(codes))
+    if layer.weight._is_initialized():
+        layer.weight._clear_data()
+
+
+def round_sources(network: nn.Layer, options: Quantization) -> None:
+    """The network will be in float, but with the values that an adapter was trained on."""
+
+    def rounded(kind: Kind, source: Source) -> np.ndarray:
+        rows = Codes.nearest(kind, source().swapaxes(-1, -2)).values()
+        return np.ascontiguousarray(rows.swapaxes(-1, -2))
+
+    for _, layer in linear_layers(network):
+        kind = options.kind_for(experts=layer.weight.ndim == 3)
+        set_source(layer.weight, partial(rounded, kind, source_of(layer.weight)))
+
+
+@paddle.no_grad()
+def restore_floats(network: nn.Layer) -> None:
+    """Each layer gets its float product again: with its master weight, or its codes' values."""
+    for _, layer in linear_layers(network):
+        if product := vars(layer).pop("linear", None):
+            if isinstance(product, Frozen) or product.stored:
+                set_source(layer.weight, partial(_values, product))
+                fill(layer.weight)
+            elif layer.weight.place.is_cuda_pinned_place():
+                layer.weight.cuda()._share_buffer_to(layer.weight)
+
+
+def _values(product: Frozen | Rounded) -> Tensor:
+    return rounding.hadamard(product.matrix.weight().mT, product.block)[0].mT.contiguous()
+
+
+def _own_part(codes: Codes, weight: Tensor) -> Codes:
+    """The scales are those of the whole matrix, so that every layout rounds alike."""
+    if (part := getattr(weight, "part", None)) is None:
+        return codes
+    if part.axis == weight.ndim - 1:
+        return codes.outputs(part.indices())
+    return codes.inputs(*part.ranges[0])

@@ -1,0 +1,79 @@
+"""Options of quantisation, and what each type does to a layer. This needs no Paddle."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from wenxin_appzoo.common.config.options import REQUIRED, option
+from wenxin_appzoo.kernels.codes import GROUP, Kind, has_nibbles
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_shapes import layer_shapes
+
+Method = Literal["wint8", "wint4", "wint4/8", "nf4", "fp8", "int8"]
+METHODS = get_args(Method)
+_KINDS: dict[str, Kind] = {"wint4": "int4", "nf4": "nf4", "fp8": "e4m3"}
+_FOR_ACTIVATIONS = ("hadamard_block_size", "live_scale_steps", "scale_moving_rate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    type: Method = option(
+        REQUIRED,
+        "`wint8`, `wint4`, `wint4/8` and `nf4` hold a frozen base for LoRA. `fp8` and `int8` train "
+        "all weights, with both factors of each product rounded.",
+    )
+    hadamard_block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128] = option(
+        32, "`fp8`, `int8`: inputs that are mixed before rounding; 1 is off."
+    )
+    live_scale_steps: int = option(
+        200,
+        "`fp8`, `int8`: updates in which each input has its own scale, while a mean is found.",
+        minimum=0,
+    )
+    scale_moving_rate: float = option(
+        0.01, "`fp8`, `int8`: how far each later update moves that mean.", minimum=0, maximum=1
+    )
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.type in ("fp8", "int8")
+
+    def kind_for(self, *, experts: bool) -> Kind:
+        """Of a layer of routed experts, or of any other."""
+        return "int4" if self.type == "wint4/8" and experts else _KINDS.get(self.type, "int8")
+
+    def block_for(self, inputs: int) -> int:
+        return math.gcd(self.hadamard_block_size, inputs) if self.rounds_activations else 1
+
+    def inert(self) -> dict[str, str]:
+        changed = (
+            key for key in _FOR_ACTIVATIONS if getattr(self, key) != getattr(Quantization, key)
+        )
+        unused = () if self.rounds_activations else changed
+        return dict.fromkeys(unused, f"{self.type} rounds no activations")
+
+    def obstacle(
+        self, network: object, *, adapts: bool, trains: bool, tp_size: int, sharding_stage: int
+    ) -> str | None:
+        """Why a run cannot have it, if it cannot."""
+        if self.rounds_activations and adapts:
+            return f"{self.type} trains all weights. Drop model.lora, or use wint8 or wint4."
+        if trains and not (self.rounds_activations or adapts):
+            return f"{self.type} freezes the weights. Add model.lora, or use fp8 or int8."
+        if sharding_stage == 3:
+            return "sharding stage 3 cannot share quantised weights out. Use tp_size or pp_size."
+        if not isinstance(network, DecoderConfig):
+            return None
+        if network.vision and self.rounds_activations and trains:
+            return f"{self.type} cannot train a model that sees. Use wint8 or wint4, with LoRA."
+        for shape in layer_shapes(network).values() if tp_size > 1 else ():
+            if shape.split == "inputs":
+                *stack, inputs, _ = shape.weight
+                in_groups = has_nibbles(self.kind_for(experts=bool(stack)))
+                together = GROUP if in_groups else self.block_for(inputs)
+                if inputs % (tp_size * together):
+                    return (
+                        f"{self.type} rounds {together} inputs together, but tp_size {tp_size} "
+                        f"leaves each rank {inputs // tp_size}. Use another tp_size."
+                    )
+        return None

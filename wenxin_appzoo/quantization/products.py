@@ -1,0 +1,116 @@
+"""What a quantised layer calls in place of its float product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor
+
+from wenxin_appzoo.kernels import dense, rounding
+from wenxin_appzoo.kernels.coded import Coded, Matrix, frozen_linear
+from wenxin_appzoo.kernels.codes import LARGEST, Kind
+from wenxin_appzoo.kernels.grouped import Groups, grouped_outer
+from wenxin_appzoo.kernels.native import Backward, differentiable, kept, learns
+from wenxin_appzoo.quantization.ranges import Ranges
+
+Largest = Callable[[Tensor], Tensor]  # Over the ranks that each have a part of a tensor.
+_LEAST_SCALE = 1e-12
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Only the weights are rounded, and they do not learn."""
+
+    matrix: Matrix
+    block = 1
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None = None,
+        groups: Groups = None,
+        **_: None,
+    ) -> Tensor:
+        return frozen_linear(x, addend, self.matrix, groups)
+
+
+class Rounded:
+    """Both factors are mixed and rounded. Gradients pass straight through to the float weight,
+    from which the codes are made again after each update.
+    """
+
+    def __init__(self, name: str, kind: Kind, block: int, ranges: Ranges) -> None:
+        self.name, self.kind, self.block, self._ranges = name, kind, block, ranges
+        self.over_inputs: Largest = lambda largest: largest
+        self.over_weights: Largest = lambda largest: largest
+        self.matrix: Coded
+        self.stored = False  # The codes came from a file, and there is no float weight.
+        self._version: int | None = None
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None = None,
+        groups: Groups = None,
+        **_: None,
+    ) -> Tensor:
+        self.refresh(weight)
+        return _straight_through(x, weight, addend, self, groups)
+
+    @paddle.no_grad()
+    def refresh(self, weight: Tensor) -> None:
+        if self.stored or self._version == self._ranges.version:
+            return
+        on_device = weight.cuda() if weight.place.is_cuda_pinned_place() else weight
+        with paddle.amp.auto_cast(False):
+            if weight.ndim == 2:
+                packed, scales = self._encode(on_device)
+            else:
+                parts = (self._encode(on_device[index]) for index in range(weight.shape[0]))
+                packed, scales = (paddle.stack(list(own)) for own in zip(*parts, strict=True))
+        self.matrix = Coded(self.kind, packed, scales, weight.shape[-2])
+        self._version = self._ranges.version
+
+    def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
+        ranges, limit = self._ranges, self._ranges.values.get(self.name)
+        measures = ranges.live or ranges.watching or (limit is None and self.kind == "e4m3")
+        if measures or self.block > 1:
+            x, largest = rounding.hadamard(x, self.block)
+        if measures:
+            ranges.note(self.name, own := self.over_inputs(largest).item())
+            limit = own if ranges.live or limit is None else limit
+        scale = None if limit is None else limit / LARGEST[self.kind] + _LEAST_SCALE
+        return rounding.rounded_linear(x, scale, self.matrix, addend, groups)
+
+    def _encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        rows, largest = rounding.hadamard(rounding.transposed(weight), self.block)
+        if self.kind == "int8":
+            largest = rows.abs().max(axis=1, keepdim=True)
+        scales = self.over_weights(largest) / LARGEST[self.kind] + _LEAST_SCALE
+        packed = rounding.padded(rounding.encoded(rows, scales, self.kind))
+        # Both factors are mixed, which multiplies their product by the block's size.
+        return packed, (scales / self.block).expand([rows.shape[0], 1]).contiguous()
+
+
+@differentiable
+def _straight_through(
+    x: Tensor, weight: Tensor, addend: Tensor | None, product: Rounded, groups: Groups
+) -> tuple[Tensor, Backward]:
+    inputs, dtype, matrix = kept(x) if learns(weight) else None, x.dtype, product.matrix
+    is_bias, of_addend = addend is not None and addend.ndim == 1, getattr(addend, "dtype", None)
+
+    def to_weight(x: Tensor, dy: Tensor) -> Tensor:
+        if groups is None:
+            return dense.matmul(x.astype(dy.dtype), dy, transpose_a=True).astype("float32")
+        return grouped_outer(x.astype(dy.dtype), dy, groups).astype("float32")
+
+    def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            rounding.hadamard(matrix.backward(dy, groups), product.block)[0].astype(dtype),
+            to_weight(inputs(), dy) if inputs else None,
+            of_addend and (dy.sum(axis=0) if is_bias else dy).astype(of_addend),
+        )
+
+    return product.forward(x, addend, groups), backward

@@ -1,0 +1,37 @@
+"""How large each layer's inputs get, which gives their static scales."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from wenxin_appzoo.quantization.options import Quantization
+
+
+class Ranges:
+    """They change only between updates, and alike on all ranks, so any layout gives the same."""
+
+    def __init__(self, options: Quantization) -> None:
+        self.options = options
+        self.values: dict[str, float] = {}
+        self.version = 0  # Of the weights.
+        self.live = False  # Whether each input is scaled by its own range.
+        self.watching = False
+        self._seen: dict[str, float] = {}
+
+    def begin(self, step: int, counts: bool = True) -> None:
+        """Before a micro-batch. One that does not count only keeps its rank in step."""
+        self.live, self.watching = step < self.options.live_scale_steps, counts
+
+    def note(self, layer: str, largest: float) -> None:
+        if self.watching and math.isfinite(largest):
+            self._seen[layer] = max(largest, self._seen.get(layer, 0.0))
+
+    def settle(self, step: int, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
+        """After an update, on every rank."""
+        of_ranks = gather(self._seen)
+        rate = 1 / (step + 1) if self.live else self.options.scale_moving_rate
+        for layer in sorted({layer for seen in of_ranks for layer in seen}):
+            largest = max(seen.get(layer, 0.0) for seen in of_ranks)
+            self.values[layer] = rate * largest + (1 - rate) * self.values.get(layer, largest)
+        self._seen, self.live, self.watching = {}, False, False
+        self.version += 1
