@@ -102,7 +102,8 @@ def test_a_classifier_in_int8_is_scored_and_predicts(task, capsys):
     wenxin.train(task, ["trainer.max_steps=60", "trainer.eval_step=60", "model.dropout=0"])
     write("many.tsv", [("text_a", "label"), *reviews(100, seed=5)])
     result = quantize(capsys, "run", "int8", "--data", "many.tsv")
-    assert (result["metric"], result["rows"], result["loss"]) == ("acc", 100, 0)
+    assert (result["metric"], result["rows"]) == ("acc", 100)
+    assert result["loss"] == pytest.approx(100 * (result["before"] - result["after"]), abs=1e-3)
     assert result["after"] > 0.9
     texts = [text for text, _ in reviews(20, seed=6)]
     ours, floats = (

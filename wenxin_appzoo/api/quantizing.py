@@ -135,7 +135,7 @@ def _score(runtime: Any, rows: Examples, metric: str) -> float:
 
 def _require_small_loss(result: dict[str, Any], request: Request) -> float:
     metric, before, after = result["metric"], result["before"], result["after"]
-    loss = 100 * (after / before - 1 if metric == "perplexity" else before - after)
+    loss = round(100 * (after / before - 1 if metric == "perplexity" else before - after), 4)
     limit = MAX_LOSS[metric] if request.max_loss is None else request.max_loss
     unit = "%" if metric == "perplexity" else " points"
     said = f"{metric} goes from {before:.5g} to {after:.5g}, a loss of {loss:.2f}{unit}"
