@@ -50,6 +50,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
         raise config.error("model.type", message)
     check_stacks(config, model, saved)
     check_experts(config, model, saved)
+    config.check_quantization(model, network)
     lora, device = model.lora, _device(config)
     if lora and model.dropout is not None:
         lora = replace(lora, dropout=model.dropout)
@@ -63,6 +64,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
     work = Workload(
         network=network,
         lora=lora,
+        quantization=model.quantization,
         frozen_shared_stack=frozen,
         frozen_tower=model.frozen_tower,
         labels=getattr(model, "num_labels", None) or 2,

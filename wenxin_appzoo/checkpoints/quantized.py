@@ -10,7 +10,7 @@ import numpy as np
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.kernels.codes import GROUP, KINDS, Codes, hadamard_matrix, has_nibbles
+from wenxin_appzoo.kernels.codes import KINDS, Codes, hadamard_matrix, row_sizes
 
 Described = Mapping[str, Mapping[str, Any]]  # For each layer its `kind`, `inputs` and `block`.
 
@@ -28,9 +28,7 @@ class QuantizedFiles:
         kind, inputs = self._layers[layer].get("kind", ""), self._layers[layer].get("inputs")
         packed, scales = (self._tensors.get(f"{layer}.{part}") for part in ("codes", "scales"))
         if kind in KINDS and type(inputs) is int and packed is not None and scales is not None:
-            groups = -(-inputs // GROUP)
-            sizes = (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
-            shapes = tuple((*packed.shape[:-1], size) for size in sizes)
+            shapes = tuple((*packed.shape[:-1], size) for size in row_sizes(kind, inputs))
             if (packed.shape, scales.shape) == shapes and packed.dtype == np.int8:
                 return Codes.unpacked(kind, packed, scales, inputs)
         raise UserError(f"{self._folder}: the codes of {layer} are damaged. Copy the folder again.")

@@ -6,6 +6,7 @@ Whatever sets a key first keeps it: our own keys, then `ds_config`, the fields, 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from wenxin_appzoo.common.config.block import Block, ConfigError, Findings
 from wenxin_appzoo.common.config.sources import apply_override, read_document, read_value
@@ -129,12 +130,30 @@ def _model(fields: Keys, model: Block) -> None:
         fields.refuse("model_config", "save this object as a JSON file, and give its path here.")
     fields.move("model_config", model, "config_path")
 
-    quantization = fields.section("quantization_config")
-    for key in ("load_in_8bit", "load_in_4bit"):
-        if quantization.take(key, bool):
-            message = "quantisation by bitsandbytes is not supported; remove quantization_config."
-            quantization.refuse_whole(quantization.block.where(key), message)
-    quantization.ignore(quantization.block, "neither load_in_8bit nor load_in_4bit is on")
+    _quantization(fields.section("quantization_config"), model)
+
+
+def _quantization(keys: Keys, model: Block) -> None:
+    """bitsandbytes' settings. Its 8 bits are those of wint8: a scale for each output."""
+    in_8, in_4 = keys.take("load_in_8bit", bool), keys.take("load_in_4bit", bool)
+    if not (in_8 or in_4):
+        keys.ignore(keys.block, "neither load_in_8bit nor load_in_4bit is on")
+        return
+    if in_8 and in_4:
+        keys.refuse("load_in_4bit", "set this or load_in_8bit, not both.")
+    if in_4 and keys.take("bnb_4bit_quant_type", Literal["fp4", "nf4"], "fp4") == "fp4":
+        keys.no_effect("bnb_4bit_quant_type", "nf4 stands in for fp4, which is the default")
+    switch, kind = ("load_in_8bit", "wint8") if in_8 else ("load_in_4bit", "nf4")
+    keys.give(switch, model.open("quantization"), "type", kind)
+    if set(keys.take("llm_int8_skip_modules", list[str], ())) - {"lm_head", "embed_tokens"}:
+        keys.refuse("llm_int8_skip_modules", "all of the blocks is quantised, and nothing else.")
+    keys.only("llm_int8_has_fp16_weight", False, "the quantised weights are frozen.")
+    keys.ignore(
+        ("llm_int8_threshold", "llm_int8_enable_fp32_cpu_offload", "bnb_4bit_compute_dtype"),
+        "activations are not rounded, and have the type of trainer.precision",
+    )
+    keys.ignore(("bnb_4bit_use_double_quant", "bnb_4bit_quant_storage"), "scales stay in fp32")
+    keys.ignore(("bnb_4bit_quant_type", "quant_method"), f"{switch} decides")
 
 
 def _dropout(fields: Keys, model: Block) -> None:

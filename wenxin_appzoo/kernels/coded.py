@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from wenxin_appzoo.kernels import native
-from wenxin_appzoo.kernels.codes import GROUP, KINDS, Codes, Kind, has_nibbles, table
+from wenxin_appzoo.kernels.codes import KINDS, Codes, Kind, has_nibbles, row_sizes, table
 from wenxin_appzoo.kernels.grouped import Groups, grouped_reference
 from wenxin_appzoo.kernels.native import Backward, differentiable, runs_natively
 
@@ -27,12 +27,10 @@ class Coded:
 
     def __init__(self, kind: Kind, packed: Tensor, scales: Tensor, inputs: int) -> None:
         *stack, self.outputs, width = packed.shape
-        groups = -(-inputs // GROUP)
-        in_bytes = (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
-        # The kernels see only addresses.
-        if packed.dtype != paddle.int8 or width != in_bytes[0]:
+        row_bytes, row_scales = row_sizes(kind, inputs)
+        if packed.dtype != paddle.int8 or width != row_bytes:  # The kernels see only addresses.
             raise ValueError(f"{packed.dtype} of {packed.shape} are no codes of {inputs} inputs.")
-        native.require_shape(scales, *stack, self.outputs, in_bytes[1])
+        native.require_shape(scales, *stack, self.outputs, row_scales)
         self.kind, self.packed, self.scales, self.inputs = kind, packed, scales, inputs
         self._count = stack[0] if stack else 1
 

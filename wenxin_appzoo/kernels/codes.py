@@ -81,6 +81,12 @@ def has_nibbles(kind: str) -> bool:
     return kind in ("int4", "nf4")
 
 
+def row_sizes(kind: str, inputs: int) -> tuple[int, int]:
+    """The bytes of an output's packed codes, and the number of its scales."""
+    groups = -(-inputs // GROUP)
+    return (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
+
+
 def table(kind: Kind) -> np.ndarray:
     """The value of each level, by its byte."""
     levels = np.arange(256).astype(np.int8).astype(np.int32)

@@ -118,7 +118,7 @@ def as_text(value: Any) -> str:
 
 
 def _leaves(key: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
-    if key in _NOT_OFFERED or key.endswith(".type"):
+    if key in _NOT_OFFERED or (key.endswith(".type") and key != "model.quantization.type"):
         return
     if "properties" not in schema:
         yield key, schema

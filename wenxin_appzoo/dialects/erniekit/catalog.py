@@ -5,13 +5,15 @@ from wenxin_appzoo.dialects.keys import Keys
 
 OUR_SECTIONS = ("imports", "dataset_reader", "model", "trainer", "inference")
 QUANTISED_TYPES = ("fp8", "wint8", "wint4/8", "nf4")
+FP8_KEYS = """apply_hadamard hadamard_block_size apply_online_actscale_step actscale_moving_rate
+    fp8_format_type quant_input_grad quant_weight_grad"""
 
 LORA_KEYS = "lora_rank lora_alpha rslora rslora_plus lora_plus_scale"
 DPO_KEYS = """beta loss_type label_smoothing simpo_gamma dpop_lambda pref_loss_ratio sft_loss_ratio
     normalize_logps reference_free"""
 
 # Each has a rule under some verb.
-_RULED = f"""{LORA_KEYS} {DPO_KEYS} ref_model_update_steps mask_out_eos_token
+_RULED = f"""{LORA_KEYS} {DPO_KEYS} {FP8_KEYS} ref_model_update_steps mask_out_eos_token
     stage model_name_or_path continue_training fine_tuning lora_path
     train_dataset_path train_dataset_prob train_dataset_type eval_dataset_path eval_dataset_prob
     eval_dataset_type dataset_type input_dir split mix_strategy num_samples_each_epoch max_seq_len
@@ -61,10 +63,11 @@ _NO_EFFECT = {
     "ERNIEKit applies it to the first block's router, and no published model has one": (
         "moe_gate_lr_ratio"
     ),
-    "only quantised training reads it": """weight_quantize_algo use_fp8 fp8_format_type
-        fp8_force_clear_state enable_fp8_quantize_analysis apply_hadamard hadamard_block_size
-        quant_input_grad quant_weight_grad apply_online_actscale_step actscale_moving_rate
-        use_lowprecision_moment optim_shard_num""",
+    "compute_type decides": "weight_quantize_algo use_fp8",
+    "Transformer Engine is not used": "fp8_force_clear_state enable_fp8_quantize_analysis",
+    "the optimiser's state is in fp32, and moves a tensor at a time": (
+        "use_lowprecision_moment optim_shard_num"
+    ),
     "the model's own files say whether and how it sees": """multimodal enable_mm vision_config
         vision_model_name_or_path rope_3d spatial_conv_size tokenizer tokenizer_name chat_template
         use_pic_id""",

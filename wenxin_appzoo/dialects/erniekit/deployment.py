@@ -59,7 +59,7 @@ def read_server(config: Block, findings: Findings) -> Server:
         keys.require("model_name_or_path")
     keys.move("max_model_len", limits, "max_model_len", 2048)
     keys.move("max_num_seqs", limits, "max_num_seqs", 8)
-    keys.only("quantization", None, "nothing here is quantised. Remove the key.")
+    keys.only("quantization", None, "write the model with `wenxin quantize`, and serve that.")
     keys.ignore("tensor_parallel_degree", "one process serves the whole model")
     keys.ignore(_SAMPLING, "each request states its own, as `wenxin chat` does")
     settings = _take_section(config, "inference")

@@ -1,7 +1,7 @@
 """ERNIEKit's keys for the length of a run, its intervals, its folder and its ranks."""
 
 from wenxin_appzoo.common.config.block import Block
-from wenxin_appzoo.dialects.erniekit.catalog import QUANTISED_TYPES
+from wenxin_appzoo.dialects.erniekit.catalog import FP8_KEYS, QUANTISED_TYPES
 from wenxin_appzoo.dialects.keys import Keys
 
 _STRATEGIES = {"no": None, "steps": "steps", "epoch": "epoch"}
@@ -18,7 +18,7 @@ def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[s
     keys.move("device", trainer, "PADDLE_PLACE_TYPE")
     keys.move("recompute", trainer, "is_recompute")
     keys.move("gradient_accumulation_steps", trainer, "gradient_accumulation_steps")
-    _precision(keys, trainer, config.open("model").open("optimization"))
+    _precision(keys, trainer, config.open("model"))
     _folder(keys, trainer)
     _parallel(keys, trainer.open("parallel"))
 
@@ -46,15 +46,33 @@ def _phases(keys: Keys, trainer: Block, scheduled: bool, only_evaluates: bool) -
     return [phase for phase, runs in (("train", trains), ("eval", scores)) if runs]
 
 
-def _precision(keys: Keys, trainer: Block, optimization: Block) -> None:
-    if (stated := keys.block.get("compute_type")) in QUANTISED_TYPES:
-        keys.only("compute_type", "bf16", "nothing here is quantised. Set it to bf16 or fp16.")
-    precision = keys.choose("compute_type", {"bf16": "bf16", "fp16": "fp16"}, "bf16")
+def _precision(keys: Keys, trainer: Block, model: Block) -> None:
+    stated = keys.block.get("compute_type")
+    kind = keys.choose(
+        "compute_type", {name: name for name in ("bf16", "fp16", *QUANTISED_TYPES)}, "bf16"
+    )
+    precision, optimization = "fp16" if kind == "fp16" else "bf16", model.open("optimization")
+    if kind in QUANTISED_TYPES:
+        _quantization(keys, kind, model.open("quantization"))
+    keys.ignore(FP8_KEYS.split(), "only compute_type fp8 reads it")
     if stated or "precision" not in trainer:
         keys.give("compute_type", trainer, "precision", precision)
     if trainer["precision"] == "fp16":
         keys.move("scale_loss", optimization, "init_loss_scaling")
     keys.ignore("scale_loss", "only fp16 scales the loss")
+
+
+def _quantization(keys: Keys, kind: str, quantization: Block) -> None:
+    keys.give("compute_type", quantization, "type", kind)
+    if kind != "fp8":
+        return
+    if not keys.take("apply_hadamard", bool, True):
+        keys.ignore("hadamard_block_size", "apply_hadamard is off")
+        keys.give("apply_hadamard", quantization, "hadamard_block_size", 1)
+    keys.move("hadamard_block_size", quantization, "hadamard_block_size")
+    keys.move("apply_online_actscale_step", quantization, "live_scale_steps")
+    keys.move("actscale_moving_rate", quantization, "scale_moving_rate")
+    keys.ignore(FP8_KEYS.split(), "the forward pass is in E4M3, and gradients are never rounded")
 
 
 def _folder(keys: Keys, trainer: Block) -> None:

@@ -46,6 +46,8 @@ def need_of(work: Workload, layer: Layer, tokens: int, recompute: bool) -> Need:
         own = _encoder_block(work, network, layer, tokens)
     kept = own.kept + _for_products(work, layer, tokens)
     passing = own.passing + 2 * state + _feed_forward_gradients(work, layer, tokens)
+    if work.quantization and layer.kind == "block":  # One matrix at a time is decoded.
+        passing += FP32 * max(linear.inputs * linear.outputs for linear in layer.linears)
     if layer.forward_only:
         return Need(0, passing)
     return Need(state, kept + passing) if recompute else Need(kept, passing)
@@ -151,7 +153,8 @@ def _for_products(work: Workload, layer: Layer, tokens: int) -> int:
             inputs = 1 + (dropped or (value < FP32 and after_norm and linear.rank > 0))
             own = (value * inputs + dropped) * linear.inputs
         each += _rows(work, linear) * (own + value * linear.rank)
-        if value < FP32:  # Autocast copies the weights in every forward pass.
+        # Autocast copies float weights in every forward pass.
+        if value < FP32 and not (work.quantization and layer.kind == "block"):
             copies += value * linear.size
         if linear.experts:  # The adapters of a fused matrix are joined in every pass.
             copies += value * linear.experts * linear.rank * (linear.inputs + linear.outputs)

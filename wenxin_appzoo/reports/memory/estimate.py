@@ -54,7 +54,13 @@ class Estimator:
     def allows(self, parallel: Parallel) -> bool:
         """Copies never stand in the way, and adapters only move a pipeline's cuts."""
         if (key := replace(parallel, dp_size=None)) not in self._allowed:
-            self._allowed[key] = not obstacle(key, self.work.network, None, self.work.frozen_tower)
+            work, sizes = self.work, {"tp_size": key.tp_size, "sharding_stage": key.sharding_stage}
+            cuts_codes = work.quantization and work.quantization.obstacle(
+                work.network, adapts=bool(work.lora), trains=True, **sizes
+            )
+            self._allowed[key] = not (
+                cuts_codes or obstacle(key, work.network, None, work.frozen_tower)
+            )
         return self._allowed[key]
 
     def stages(self, setup: Setup) -> list[Memory]:
@@ -99,6 +105,12 @@ def _on_device(work: Workload, setup: Setup, layers: list[Layer], in_flight: int
     moments = 2 * _share(learning, copies if stage else 1, stage)
     offloads = setup.parallel.offload_optimizer and work.device != "cpu"
 
+    masters = sum(weight.bytes for weight in learning if weight.codes)
+    masters_leave = offloads and stage == 0
+    floats = _share(
+        [weight for weight in weights if not weight.codes], copies if stage == 3 else 1, stage
+    )
+
     needs = {layer: need_of(work, layer, tokens, setup.recompute) for layer in set(layers)}
     kept = sum(needs[layer].kept for layer in layers)
     if setup.parallel.pp_size > 1:  # A stage holds its output until the gradient comes back.
@@ -108,17 +120,19 @@ def _on_device(work: Workload, setup: Setup, layers: list[Layer], in_flight: int
         need.passing + _passing_weights(layer, setup, stage) for layer, need in needs.items()
     )
     # By the update the activations have gone. Offloaded moments visit a tensor at a time.
-    in_update = 2 * max((weight.bytes for weight in learning), default=0) * offloads
+    in_update = (
+        (2 + bool(masters)) * max((weight.bytes for weight in learning), default=0) * offloads
+    )
     if copies > 1 and stage == 0:  # Fleet copies all gradients into buckets to average them.
         in_update = max(in_update, _share(learning, 1, stage))
     return Memory(
-        weights=_share(weights, copies if stage == 3 else 1, stage),
+        weights=floats + sum(weight.codes for weight in weights) + masters * (not masters_leave),
         gradients=_share(learning, copies if stage >= 2 else 1, stage),
         optimiser=0 if offloads else moments,
         activations=activations,
         temporaries=max(in_backward, in_update - activations),
         runtime=_CPU_RUNTIME if work.device == "cpu" else _CARD_RUNTIME,
-        offloaded=moments if offloads else 0,
+        offloaded=moments * offloads + masters * masters_leave,
     )
 
 

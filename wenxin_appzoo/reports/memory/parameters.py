@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from wenxin_appzoo.adapters.options import is_adaptable, part_widths
+from wenxin_appzoo.kernels.codes import row_sizes
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.decoder_shapes import Shape, layer_shapes
 from wenxin_appzoo.networks.encoder_config import EncoderConfig, TwoStackConfig
@@ -18,6 +19,7 @@ class Weight(NamedTuple):
     size: int
     learns: bool
     whole: bool = False  # Even under sharding stage 3.
+    codes: int = 0  # Bytes, if it is quantised. Only one that learns is also held in float.
 
     @property
     def bytes(self) -> int:
@@ -194,10 +196,22 @@ def _filled(
         adapted = [width // across for name, width in parts.items() if lora and lora.adapts(name)]
         sides, name = (inputs // down, outputs // across), own.removeprefix(f"{path}.")
         linears.append(linear := Linear(name, *sides, learns, rank * len(adapted), sum(stack)))
-        weights += [Weight(linear.size, learns), *[Weight(sides[1], learns, True)] * shape.bias]
+        matrix = Weight(
+            linear.size, learns, codes=_codes(work, linear) if layer.kind == "block" else 0
+        )
+        weights += [matrix, *[Weight(sides[1], learns, True)] * shape.bias]
         factors = (side for width in adapted for side in (linear.inputs, width))
         weights += [Weight(math.prod(stack) * side * rank, True, True) for side in factors]
     return layer._replace(weights=tuple(weights), linears=tuple(linears))
+
+
+def _codes(work: Workload, linear: Linear) -> int:
+    if work.quantization is None:
+        return 0
+    codes, scales = row_sizes(
+        work.quantization.kind_for(experts=bool(linear.experts)), linear.inputs
+    )
+    return (linear.experts or 1) * linear.outputs * (codes + FP32 * scales)
 
 
 def _parts(work: Workload, path: str, shape: Shape) -> dict[str, int]:

@@ -1,11 +1,13 @@
 """A plan in words and tables."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from wenxin_appzoo.adapters.options import Lora
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.quantization.options import Quantization
 from wenxin_appzoo.reports.memory import search
 from wenxin_appzoo.reports.memory.estimate import Estimator
 from wenxin_appzoo.reports.memory.parameters import count, count_active
@@ -48,6 +50,7 @@ def _summary(work: Workload, own: Setup, devices: int, memory: float) -> list[st
     return [
         f"Model:    {work.network.kind} of {total:,} parameters, of which {learning:,} learn",
         *_experts_and_pictures(work),
+        *([f"Blocks:   in {work.quantization.type}"] if work.quantization else []),
         f"Batch:    {own.global_batch} {unit}(s) an update, max_seq_len {work.max_seq_len}",
         f"Devices:  {devices} x {memory / GB:g} GB, of which {search.USABLE:.0%} is counted on",
         f"Kind:     {work.device} (trainer.PADDLE_PLACE_TYPE), {work.precision}, "
@@ -105,13 +108,28 @@ def _remedies(
         offer(f"{more.devices} devices", more)
     if shorter := search.with_shorter_rows(estimator, choices, memory):
         offer("Shorter rows", shorter[1], f"{_READER}.max_seq_len={shorter[0]}")
-    if not (work.lora or work.frozen_shared_stack):
-        adapted = Estimator(replace(work, lora=Lora()))
-        if setup := search.propose(adapted, search.setups(adapted, own, devices), memory):
-            offer("LoRA", setup, f"model.lora.rank={Lora.rank}")
+    for what, lighter, keys in _with_adapters(work):
+        if setup := search.propose(
+            other := Estimator(lighter), search.setups(other, own, devices), memory
+        ):
+            offer(what, setup, *keys)
+            break
     if not found:
         return [f"{opening} Make it a multiple of {devices}."]
     return [f"{opening} Any one of these would do:", *found]
+
+
+def _with_adapters(work: Workload) -> Iterator[tuple[str, Workload, list[str]]]:
+    """Ways to hold less, the most exact first, each with its name and its overrides."""
+    if work.frozen_shared_stack or work.quantization:
+        return
+    adapted = replace(work, lora=work.lora or Lora())
+    keys = [] if work.lora else [f"model.lora.rank={Lora.rank}"]
+    if not work.lora:
+        yield "LoRA", adapted, keys
+    for base in (Quantization(type="wint8"), Quantization(type="wint4")):
+        key = f"model.quantization.type={base.type}"
+        yield f"LoRA on {base.type}", replace(adapted, quantization=base), [*keys, key]
 
 
 def _table(estimator: Estimator, setup: Setup) -> list[str]:

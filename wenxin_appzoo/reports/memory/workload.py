@@ -8,6 +8,7 @@ from wenxin_appzoo.adapters.options import Lora
 from wenxin_appzoo.networks.families import NetworkConfig
 from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.parallel.options import Parallel
+from wenxin_appzoo.quantization.options import Quantization
 
 GB = 1 << 30
 FP32 = 4
@@ -19,6 +20,7 @@ Kernels = Literal["compiled", "fused", "reference"]
 class Workload:
     network: NetworkConfig
     lora: Lora | None
+    quantization: Quantization | None
     frozen_shared_stack: bool
     frozen_tower: bool
     labels: int
