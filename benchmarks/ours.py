@@ -1,6 +1,6 @@
 """Our inference, through the public API. Loading and one short warm-up call are not timed.
 
-python ours.py predict [RUNTIME [MODEL]], or generate PROMPTS [MODEL], prints the figures of one run.
+python ours.py predict [RUNTIME [MODEL]], or generate PROMPTS [MODEL], prints one run's figures.
 """
 
 import json

@@ -190,7 +190,7 @@ def test_lora_has_pefts_defaults_and_keeps_its_own_dropout(theirs, task):
         (f"{PEFT}.bias=all", 'bias: "all" is not supported'),
         (f"{PEFT}.target_modules=.*proj", "target_modules: .* list the names"),
         ('collie={"dropout": 0.1, "peft_config": {"r": 2}}', "dropout: would also replace"),
-        ("collie.quantization_config.load_in_4bit=true", "load_in_4bit: quantisation"),
+        ('collie.quantization_config={"load_in_4bit": true, "load_in_8bit": true}', "not both"),
         ("collie.model_config.vocab_size=9", "model_config: save this object"),
         (f'{DS}.optimizer={{"type": "Lamb", "params": {{"lr": 1}}}}', "type: Lamb is not"),
         (f"{DS}.scheduler.type=OneCycle", "type: OneCycle is not"),
@@ -222,3 +222,20 @@ def test_a_run_equals_the_same_run_in_our_spelling(theirs):
     }
     wenxin.train(ours)
     assert curve("run") == pytest.approx(curve("ours"), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"load_in_8bit": True, "llm_int8_threshold": 6.0}, "wint8"),
+        ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "load_in_8bit": False}, "nf4"),
+        ({"load_in_4bit": True, "llm_int8_skip_modules": ["lm_head"]}, "nf4"),
+    ],
+)
+def test_bitsandbytes_settings_quantise_the_base(theirs, said, settings, kind):
+    fields = {"quantization_config": settings, "train_epochs": 1}
+    wenxin.train(theirs(fields | {"peft_config": {"r": 2}}))
+    assert read("run/config.resolved.json")["model"]["quantization"]["type"] == kind
+    assert ("stands in for fp4" in said()) == ("llm_int8_skip_modules" in settings)
+    with pytest.raises(UserError, match=r"load_in_.bit: \w+ freezes the weights"):
+        wenxin.train(theirs(fields))

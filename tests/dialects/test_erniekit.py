@@ -263,7 +263,7 @@ def test_their_meanings(overrides, ours, expected):
         ("stage: VL-PT\nimage_size: 3", "stage: VL-PT is not supported"),
         ("stage: RM", "stage: 'RM' is not one of: SFT, DPO, PT"),
         ("fine_tuning: LoRa2", "fine_tuning: .* Did you mean 'LoRA'"),
-        ("compute_type: wint4/8", 'compute_type: "wint4/8" is not supported; .* bf16 or fp16'),
+        ("compute_type: wint2", "compute_type: 'wint2' is not one of: bf16, fp16, fp8"),
         ("hidden_dropout_prob: 0.1", "hidden_dropout_prob: 0.1 is not supported"),
         ("num_train_epochs: 0.5", "num_train_epochs: must be whole.*max_steps"),
         ("train_dataset_prob: 0.5,0.5", r"train_dataset_prob: has 2 weight\(s\) for the 1 path"),

@@ -11,7 +11,7 @@ import wenxin_appzoo as wenxin
 from tests.dialects.test_erniekit import LEAST, TRAIN, another, listed, small, value  # noqa: F401
 from tests.erniekit import CONFIGS, run
 from tests.experts import MOE, VL, write_experts
-from tests.support import TASKS, curve, write
+from tests.support import TASKS, curve, read, write
 from wenxin_appzoo import api
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import translate_config
@@ -131,7 +131,6 @@ def test_their_meanings(overrides, ours, expected):
         ("max_pixels: many", "expected"),
         ("modality_ratio: [1, 0]\ntext_dataset_path: a", "expected two numbers above 0"),
         ("text_dataset_path: gone", "'gone' does not exist"),
-        ("compute_type: wint4/8", ".* bf16 or fp16"),
     ],
 )
 def test_an_error_names_their_key_and_line(here, line, message):
@@ -145,3 +144,22 @@ def test_a_server_takes_their_keys_for_pictures(pictures, said):
     keys = [pictures[0], "enable_mm=true", "limit_mm_per_prompt={image: 100, video: 100}"]
     assert Path(load_server(str(CONFIGS / "chat.yaml"), keys)[0]).name == "vl"
     assert {"enable_mm", "limit_mm_per_prompt"} <= set(listed(said))
+
+
+FP8 = ["apply_online_actscale_step=1", "actscale_moving_rate=0.5", "quant_input_grad=false"]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "expected"),
+    [
+        ("moe_sft_lora", ["compute_type=wint4/8"], ("wint4/8", 32, 200, 0.01)),
+        ("dpo_lora", ["compute_type=nf4", "hadamard_block_size=8"], ("nf4", 32, 200, 0.01)),
+        ("moe_sft", ["compute_type=fp8", "hadamard_block_size=4", *FP8], ("fp8", 4, 1, 0.5)),
+        ("sft", ["compute_type=fp8", "apply_hadamard=false"], ("fp8", 1, 200, 0.01)),
+    ],
+)
+def test_compute_type_quantises(name, keys, expected, small, here, capsys):  # noqa: F811
+    model = f"model_name_or_path={write_experts(here / 'moe', MOE)}"
+    summary = run(capsys, "train", name, *small, model, *ONE_RANK, "max_steps=2", *keys)
+    assert np.isfinite(summary["dev"]["loss"])
+    assert tuple(read("output/config.resolved.json")["model"]["quantization"].values()) == expected

@@ -10,10 +10,16 @@ import wenxin_appzoo as wenxin
 from tests.language import FACTS
 from tests.quantization.support import DENSE, SPARSE, set_up
 from tests.support import assert_same_weights, checkpoint, curve, last_weights, read
+from wenxin_appzoo.api import plan
+from wenxin_appzoo.api.planning import read_run
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.config import load_config
+from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.kernels.codes import Codes, hadamard_matrix
 from wenxin_appzoo.models.loading import load_trained
+from wenxin_appzoo.quantization.layers import linear_layers
+from wenxin_appzoo.reports.memory.estimate import Estimator
 
 TYPE = "model.quantization.type"
 SHORT = ["trainer.max_steps=6", "model.optimization.learning_rate=2e-3"]
@@ -186,3 +192,30 @@ def test_groups_are_not_cut_between_ranks(language_tasks):
                 "trainer.parallel.tp_size=2",
             ],
         )
+
+
+@pytest.mark.parametrize("method", ["wint8", "wint4/8", "nf4", "fp8"])
+def test_a_plan_counts_the_bytes_that_are_held(here, method):
+    set_up(here, SPARSE)
+    settings = [f"{TYPE}={method}", "trainer.max_steps=1", *["model.lora={}"] * (method != "fp8")]
+    wenxin.train("sft.json", settings)
+    model = loaded("run")
+    model.predict(Examples.of([{"input_ids": [5, 6]}]))
+    matrices = [layer.linear.matrix for _, layer in linear_layers(model.network)]
+    held = [parameter for parameter in model.parameters() if parameter._is_initialized()]
+    held += [tensor for matrix in matrices for tensor in (matrix.packed, matrix.scales)]
+    work, setup = read_run(load_config("sft.json", settings, "plan"), 1)
+    assert Estimator(work).stages(setup)[0].weights == sum(t.numpy().nbytes for t in held)
+
+
+def test_a_plan_offers_a_quantised_base_when_nothing_else_fits():
+    config = {
+        "dataset_reader": {"train_reader": {"config": {"data_path": "absent", "batch_size": 1}}},
+        "model": {"type": "Sft", "pretrained": "ernie_4.5_21b_a3b"},
+        "trainer": {"precision": "bf16"},
+    }
+    for memory, method in ((40, "wint8"), (24, "wint4")):
+        offers = plan(config, memory=memory)
+        (line,) = (line for line in offers.splitlines() if f"{TYPE}=" in line)
+        assert f"LoRA on {method}" in offers
+        assert "It fits" in plan(config, line.split(), memory=memory)

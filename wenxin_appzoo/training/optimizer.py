@@ -15,6 +15,7 @@ from wenxin_appzoo.checkpoints.weights import trainable_state
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels.adamw import AdamW, squared_norm
 from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.parallel.spread import Spread
 from wenxin_appzoo.training.layer_decay import share_of_rate
 
@@ -28,6 +29,8 @@ class Optimizer:
         for name, parameter in self._named.items():
             parameter.optimize_attr["learning_rate"] *= share_of_rate(name, model)
             parameter.register_hook(partial(_note_gradient, self._unreached, name))
+            if _visits_card(parameter, spread.ranks.layout):
+                _move(parameter, _host())
         self._adamw = _ClippedAdamW(self._named, model.options.optimization, spread)
         if self._named:  # Under LoRA, a pipeline stage may have nothing to learn.
             spread.copies.attach(self._adamw, list(self._named.values()))
@@ -128,9 +131,7 @@ class _ClippedAdamW(AdamW):
         (param, gradient), layout = param_and_grad, self._spread.ranks.layout
         slots = _SLOTS[:2] if layout.offload_optimizer else ()
         visitors = [self._get_accumulator_master(slot, param) for slot in slots]
-        # Sharding sends updated weights from card to card.
-        if visitors and hasattr(param, "is_master") and not layout.sharding_stage:
-            visitors.append(param)
+        visitors += [param] if _visits_card(param, layout) else []
         for tensor in visitors:
             _move(tensor, gradient.place)
         super()._append_optimize_op(block, param_and_grad)
@@ -145,6 +146,13 @@ class _ClippedAdamW(AdamW):
 def _note_gradient(unreached: set[str], name: str, gradient: Tensor | None) -> None:
     if gradient is not None:
         unreached.discard(name)
+
+
+def _visits_card(parameter: Tensor, layout: Parallel) -> bool:
+    """A quantised layer runs on its codes. But sharding sends new weights from card to card."""
+    return (
+        hasattr(parameter, "is_master") and layout.offload_optimizer and not layout.sharding_stage
+    )
 
 
 def _host() -> Any:
