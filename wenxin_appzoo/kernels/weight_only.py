@@ -54,7 +54,7 @@ class WeightOnly:
 
     def weight(self) -> Tensor:
         matrices = [self._decoded(index) for index in range(len(self._matrices))]
-        return (paddle.stack(matrices) if self._stacked else matrices[0]).astype("float32")
+        return paddle.stack(matrices) if self._stacked else matrices[0]
 
     def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
         results = [
@@ -73,14 +73,20 @@ class WeightOnly:
         return y if addend is None else y + addend
 
     def backward(self, dy: Tensor, groups: Groups) -> Tensor:
-        parts = _by_group(dy, groups)
-        return paddle.concat(
-            [paddle.matmul(rows, self._decoded(i), transpose_y=True) for i, rows in parts]
-        )
+        pairs = ((rows, self._decoded(i).astype(rows.dtype)) for i, rows in _by_group(dy, groups))
+        return paddle.concat([paddle.matmul(*pair, transpose_y=True) for pair in pairs])
 
     def _decoded(self, index: int) -> Tensor:
-        algorithm = f"weight_only_{self._kind}"
-        return quant.weight_dequantize(*self._matrices[index], algorithm, "bfloat16", self._group)
+        """Paddle takes the number of outputs from the scales' first axis, which in groups is not
+        theirs. So it gives only the levels.
+        """
+        packed, scales = self._matrices[index]
+        outputs = scales.shape[-1]
+        ones = paddle.ones([outputs], "bfloat16")
+        levels = quant.weight_dequantize(packed, ones, f"weight_only_{self._kind}")
+        scales = scales.reshape([-1, 1, outputs]).astype("float32")
+        groups = levels.reshape([scales.shape[0], -1, outputs]).astype("float32")
+        return (groups * scales).reshape([-1, outputs])
 
 
 def _by_group(x: Tensor, groups: Groups) -> list[tuple[int, Tensor]]:
