@@ -50,7 +50,7 @@ def export_model(
     `judge` then gets the export, and may still refuse it.
     """
     model.eval()
-    tolerance = tolerance_on(paddle.get_device().partition(":")[0])
+    tolerance = tolerance_on(paddle.get_device(), quantized=bool(model.options.quantization))
     if manifest.format == "quantized":
         round_vocabulary(model)
         tolerance = ROUNDED_TOLERANCE if model.ranges else tolerance

@@ -101,7 +101,8 @@ class Inference(Registrable):
         runtime = open_runtime(saved, self.assets, threads, choice)
         if kind in EXPORT_FORMATS:
             remedy = "Its files are damaged or mixed up; copy or export it again."
-            replay_probes(saved.folder, runtime, tolerance_on(device), remedy)
+            tolerance = tolerance_on(device, quantized=kind == "quantized")
+            replay_probes(saved.folder, runtime, tolerance, remedy)
         return runtime
 
     def _start_tensorrt(self, saved: SavedModel, threads: int) -> Runtime:

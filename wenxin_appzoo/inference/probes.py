@@ -24,8 +24,11 @@ FP16_TOLERANCE = 5e-2
 ROUNDED_TOLERANCE = 0.25
 
 
-def tolerance_on(device: str) -> float:
-    return CPU_TOLERANCE if device == "cpu" else ACCELERATOR_TOLERANCE
+def tolerance_on(device: str, *, quantized: bool = False) -> float:
+    """A card multiplies quantised weights in 16 bits."""
+    if device == "cpu":
+        return CPU_TOLERANCE
+    return FP16_TOLERANCE if quantized else ACCELERATOR_TOLERANCE
 
 
 def synthetic_rows(assets: Assets, lengths: list[int], pairs: bool = False) -> Examples:

@@ -56,7 +56,8 @@ def start(options: Any, saved: SavedModel, assets: Assets, device: str) -> Runti
     logits_of = eager_runtime(model)
     if saved.described.format in EXPORT_FORMATS:
         remedy = "Its files are damaged or mixed up; copy or export it again."
-        replay_probes(saved.folder, logits_of, tolerance_on(device), remedy)
+        tolerance = tolerance_on(device, quantized=bool(saved.quantized))
+        replay_probes(saved.folder, logits_of, tolerance, remedy)
     seen: list[Tensor] = []
     model.network.shared_norm.register_forward_post_hook(lambda _, __, out: seen.append(out))
 
