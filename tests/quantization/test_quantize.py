@@ -120,6 +120,7 @@ def test_a_classifier_in_int8_is_scored_and_predicts(task, capsys):
         (["fp8"], "needs text to calibrate on"),
         (["wint8", "--max-loss", "1"], "--max-loss needs --data"),
         (["wint8", "--calibration-data", "sft.jsonl"], "needs no calibration"),
+        (["wint8", "--data", "sft.jsonl", "--max-loss", "nan"], "must be a number"),
         (["nf4", "--plain-rounding"], "--plain-rounding is for"),
         (["wint8", "--data", "none.txt"], "'none.txt' does not exist"),
         (["fp8", "--data", "pretrain_dev.jsonl"], "too short to both"),
@@ -141,3 +142,15 @@ def test_damaged_scales_and_a_second_round_are_refused(here, capsys, decoder):
         write_tensors(path, tensors | {name: scales})
         with pytest.raises(UserError, match=message):
             wenxin.load("small")
+
+
+@pytest.mark.parametrize("method", ["wint8", "wint4", "fp8"])
+def test_a_weight_that_is_not_a_number_is_named(here, capsys, method):
+    set_up(here)
+    path, name = Path("model/model.safetensors"), "model.layers.1.mlp.down_proj.weight"
+    tensors = {name: values.copy() for name, values in open_tensors(path).items()}
+    tensors[name][3, 3] = np.nan
+    write_tensors(path, tensors)
+    flags = ["--calibration-data", "sft.jsonl"] * (method != "wint8")
+    said = quantize(capsys, "model", method, *flags, status=2)
+    assert "network.blocks.1.down has weights that are NaN" in said

@@ -1,5 +1,6 @@
 """Quantising a trained model, and holding the result to a limit on what it loses."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,6 +86,8 @@ def _check(request: Request, saved: SavedModel) -> None:
         raise UserError(f"This {method} needs no calibration. Drop --calibration-data.")
     if request.max_loss is not None and not request.data:
         raise UserError("--max-loss needs --data to score the model on.")
+    if request.max_loss is not None and math.isnan(request.max_loss):
+        raise UserError("--max-loss must be a number. For no limit, give inf.")
     if request.calibrates and method in _GPTQ and network.kind != "decoder":
         raise UserError("Only a language model is calibrated. Use int8, or add --plain-rounding.")
     if method == "fp8" and getattr(network, "vision", None):

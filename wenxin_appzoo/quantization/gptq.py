@@ -11,7 +11,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.kernels.codes import LARGEST, Codes, Kind, has_nibbles, in_groups, spread
 from wenxin_appzoo.kernels.dense import matmul
 from wenxin_appzoo.kernels.grouped import Groups, grouped_outer
-from wenxin_appzoo.quantization.layers import freeze, linear_layers
+from wenxin_appzoo.quantization.layers import finite, freeze, linear_layers
 from wenxin_appzoo.quantization.options import Quantization
 
 _DAMPING = 0.01
@@ -29,13 +29,14 @@ def calibrate(model: Any, batches: Sequence[Examples], options: Quantization) ->
         states.append(network.steps()[0](ids, contexts[-1]))
     layers = dict(linear_layers(network))
     for index, block in enumerate(network.blocks):
-        own = [layer for name, layer in layers.items() if name.split(".")[2] == str(index)]
-        for layer in own:
+        own = {name: layer for name, layer in layers.items() if name.split(".")[2] == str(index)}
+        for layer in own.values():
             layer.linear = _Watched(layer.linear)
         for hidden, context in zip(states, contexts, strict=True):
             block(hidden, context)
-        for layer in own:
-            rows, moments = layer.weight.numpy().swapaxes(-1, -2), layer.linear.moments.numpy()
+        for name, layer in own.items():
+            rows = finite(name, layer.weight.numpy).swapaxes(-1, -2)
+            moments = layer.linear.moments.numpy()
             kind = options.kind_for(experts=rows.ndim == 3)
             if rows.ndim == 2:
                 codes = solve(rows, moments, kind)

@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor, nn
 
 from wenxin_appzoo.checkpoints.sources import Source, fill, set_source, source_of
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels import rounding, weight_only
 from wenxin_appzoo.kernels.coded import Coded
 from wenxin_appzoo.kernels.codes import Codes, Kind
@@ -42,13 +43,25 @@ def quantize_layers(model: Any, over_ranks: Largest, *, for_kernels: bool = True
             if splits_inputs or (part and kind == "e4m3"):
                 product.over_weights = over_ranks
             if not stored:
+                set_source(weight, partial(finite, name, source_of(weight)))
                 continue
             product.matrix, product.stored = Coded.of(stored()), True
         else:
-            whole = getattr(weight, "whole_source", None) or source_of(weight)
+            source = getattr(weight, "whole_source", None) or source_of(weight)
+            whole = partial(finite, name, source)
             codes = stored() if stored else Codes.nearest(kind, whole().swapaxes(-1, -2))
             freeze(layer, _own_part(codes, weight), for_kernels=for_kernels)
         weight.source = weight.whole_source = weight.stored_codes = None
+
+
+def finite(layer: str, source: Source) -> np.ndarray:
+    """Rounding would turn a NaN into a level like any other."""
+    if not np.isfinite(values := source()).all():
+        raise UserError(
+            f"{layer} has weights that are NaN or infinite, and cannot be quantised. Use an "
+            "earlier checkpoint, or copy the model again."
+        )
+    return values
 
 
 def freeze(layer: Any, codes: Codes, *, for_kernels: bool) -> None:
