@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import wenxin_appzoo as wenxin
 from tests.language import FACTS
-from tests.quantization.support import DENSE, SPARSE, set_up
+from tests.quantization.support import DENSE, SPARSE, quantize, set_up
 from tests.support import assert_same_weights, checkpoint, curve, last_weights, read
 from wenxin_appzoo.api import plan
 from wenxin_appzoo.api.planning import read_run
@@ -219,3 +219,18 @@ def test_a_plan_offers_a_quantised_base_when_nothing_else_fits():
         (line,) = (line for line in offers.splitlines() if f"{TYPE}=" in line)
         assert f"LoRA on {method}" in offers
         assert "It fits" in plan(config, line.split(), memory=memory)
+
+
+def dev_loss(model):
+    return wenxin.evaluate("sft.json", [f"trainer.load_parameters={model}"])["dev"]["loss"]
+
+
+def test_lora_on_a_calibrated_export_does_not_round_it_again(here, capsys):
+    set_up(here)
+    quantize(capsys, "model", "wint4", "--calibration-data", "sft.jsonl")
+    settings = ["model.pretrained=small", "model.lora={}", f"{TYPE}=wint4", "trainer.max_steps=1"]
+    still = ["model.optimization.learning_rate=0", "trainer.save_inference_model=true"]
+    wenxin.train("sft.json", [*settings, *still])
+    for model in (checkpoint("run", 1), find_model("run", to_run=True).folder):
+        assert dev_loss(model) == pytest.approx(dev_loss("small"), rel=1e-5)
+    assert replies(checkpoint("run", 1)) == replies("small")

@@ -30,12 +30,11 @@ class Codes:
     scales: np.ndarray
 
     @classmethod
-    def nearest(cls, kind: Kind, rows: np.ndarray, scales: np.ndarray | None = None) -> "Codes":
-        """Plain rounding. Without `scales`, the largest weight of each group is kept exactly."""
+    def nearest(cls, kind: Kind, rows: np.ndarray) -> "Codes":
+        """Plain rounding: the largest weight of each group is kept exactly."""
         if rows.ndim == 3:  # An expert at a time, for the sake of memory.
             return cls.stacked([cls.nearest(kind, matrix) for matrix in rows])
-        if scales is None:
-            scales = np.abs(in_groups(rows, kind)).max(axis=-1) / np.float32(LARGEST[kind])
+        scales = np.abs(in_groups(rows, kind)).max(axis=-1) / np.float32(LARGEST[kind])
         scaled = rows / np.maximum(spread(scales, rows.shape[-1]), np.float32(1e-30))
         if kind == "nf4":
             levels = np.searchsorted((NORMAL_FLOATS[1:] + NORMAL_FLOATS[:-1]) / 2, scaled) - 8

@@ -65,10 +65,11 @@ def build_model(
         _read(model, saved, fingerprint, new_head=new_head)
         if lora:
             attach_lora(model, config.namings[0], lora, options.frozen_tower)
-    if not new_head and not lora and _is_quantized_alike(options.quantization, saved):
-        _continue_quantized(model, saved, to_run)
-    elif saved.quantized:
-        log.info(f"{saved.folder} is quantised. Its rounded weights are read as floats.")
+    base = find_base(saved) if continued and options.quantization else saved
+    if (lora or not new_head) and _is_quantized_alike(options.quantization, base):
+        _continue_quantized(model, base, to_run)
+    elif base.quantized:
+        log.info(f"{base.folder} is quantised. Its rounded weights are read as floats.")
     spread = Spread(model, ranks, to_save=to_save)
     digest = fingerprint.settle(ranks.gather)
     if lora:
@@ -92,7 +93,8 @@ def load_trained(
 def _read(model: Model, saved: SavedModel, fingerprint: Fingerprint, *, new_head: bool) -> None:
     if saved.base:
         _read_with_adapter(model, saved, _lora_of(saved), fingerprint, new_head=new_head)
-        if quantization := _quantization_of(saved):
+        quantization = _quantization_of(saved)
+        if quantization and not _is_quantized_alike(quantization, find_base(saved)):
             round_sources(model.network, quantization)
         merge_sources(model)
         return
@@ -186,6 +188,8 @@ def _continue_quantized(model: Model, saved: SavedModel, to_run: bool) -> None:
     if saved.quantized and (to_run or not model.ranges):
         for name, layer in linear_layers(model.network):
             layer.weight.stored_codes = partial(saved.quantized.codes, name)
+            if model.options.lora:  # The base's fingerprint is taken as its floats are read.
+                source_of(layer.weight)()
 
 
 def _frozen_tower_of(saved: SavedModel) -> bool:
