@@ -234,3 +234,13 @@ def test_lora_on_a_calibrated_export_does_not_round_it_again(here, capsys):
     for model in (checkpoint("run", 1), find_model("run", to_run=True).folder):
         assert dev_loss(model) == pytest.approx(dev_loss("small"), rel=1e-5)
     assert replies(checkpoint("run", 1)) == replies("small")
+
+
+def test_a_conversion_keeps_a_quantisation_but_makes_none(here, capsys):
+    set_up(here)
+    convert = ["trainer.is_do_train=false", "trainer.save_inference_model=true"]
+    with pytest.raises(UserError, match="neither calibrates"):
+        wenxin.train("sft.json", [*convert, "trainer.load_parameters=model", f"{TYPE}=fp8"])
+    quantize(capsys, "model", "fp8", "--calibration-data", "sft.jsonl")
+    wenxin.train("sft.json", [*convert, "trainer.load_parameters=small"])
+    assert find_model("run", to_run=True).manifest.ranges == find_model("small").manifest.ranges

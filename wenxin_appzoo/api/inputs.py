@@ -197,6 +197,11 @@ def _check_model(
         why := obstacle_to(trainer.export_format, saved.network, base, bool(model.quantization))
     ):
         raise config.error("trainer.export_format", why)
+    if trainer.save_inference_model and not trainer.is_do_train and not model.lora:
+        own = None if saved.base else saved.described.model.get("quantization")
+        if model.quantization and asdict(model.quantization) != own:
+            message = "a conversion neither calibrates nor limits the loss. Use `wenxin quantize`."
+            raise config.error("model.quantization", message)
 
 
 def _check_reader_type(config: Config, model: Any, reader: Reader) -> None:

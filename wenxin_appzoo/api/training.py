@@ -136,7 +136,9 @@ def _export(trainer: "Trainer", inputs: Inputs) -> None:
     if not whole:  # No card may have room for what several held.
         set_up_device("cpu", trainer.options.thread_num)
     if not trainer.options.is_do_train:
-        model = trainer.model if whole else load_trained(inputs.saved, inputs.assets, merged=False)
+        model = trainer.model
+        if not whole or format == "quantized":
+            model = load_trained(inputs.saved, inputs.assets, merged=False, to_save=True)
         target = folder.export(_CONVERTED_STEP)
         folder.set_aside([target] if target.exists() else [])
         export_model(model, manifest, target, rows)

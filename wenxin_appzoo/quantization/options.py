@@ -59,7 +59,10 @@ class Quantization:
         if self.rounds_activations and adapts:
             return f"{self.type} trains all weights. Drop model.lora, or use wint8 or wint4."
         if trains and not (self.rounds_activations or adapts):
-            return f"{self.type} freezes the weights. Add model.lora, or use fp8 or int8."
+            return (
+                f"{self.type} freezes the weights. Add model.lora, or use fp8 or int8. To train a "
+                "quantised export in float, name it in model.pretrained."
+            )
         if sharding_stage == 3:
             return "sharding stage 3 cannot share quantised weights out. Use tp_size or pp_size."
         if not isinstance(network, DecoderConfig):
