@@ -9,6 +9,7 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.language import FACTS, write_rows
 from tests.quantization.support import DENSE, SPARSE, quantize, set_up
+from tests.servers import ask, started
 from tests.support import read, reviews, write
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.weights import write_tensors
@@ -110,6 +111,11 @@ def test_a_classifier_in_int8_is_scored_and_predicts(task, capsys):
         [r["probabilities"] for r in wenxin.load(m).predict(texts)] for m in ("small", "run")
     )
     assert 0 < np.abs(np.subtract(ours, floats)).max() < 0.02
+    with started("serve", "small") as server:
+        served = server.request("POST", "/v1/classify", json={"input": texts}).json()["data"]
+    np.testing.assert_allclose([row["probabilities"] for row in served], ours, atol=5e-3)
+    assert main(["infer", task, "inference.inference_model_path=small"]) == 0
+    assert len(read("predictions.jsonl")) == 7
     assert "Only a language model" in quantize(capsys, "run", "wint4", to="x", status=2)
 
 
@@ -154,3 +160,19 @@ def test_a_weight_that_is_not_a_number_is_named(here, capsys, method):
     flags = ["--calibration-data", "sft.jsonl"] * (method != "wint8")
     said = quantize(capsys, "model", method, *flags, status=2)
     assert "network.blocks.1.down has weights that are NaN" in said
+
+
+def test_a_language_model_in_four_bits_is_served_and_infers(here, capsys, trained):
+    quantize(capsys, trained / "run", "wint4", "--calibration-data", str(trained / "sft.jsonl"))
+    with started("serve", "small") as server:
+        reply = server.client().chat.completions.create(
+            model="small", messages=ask("sky"), temperature=0, max_tokens=16
+        )
+    assert reply.choices[0].message.content == "blue"
+    config = {
+        "dataset_reader": {"predict_reader": {"config": {"data_path": str(trained / "sft.jsonl")}}},
+        "inference": {"inference_model_path": "small", "output_path": "replies.jsonl"},
+    }
+    assert main(["infer", str(write("infer.json", config))]) == 0
+    for row, colour in zip(read("replies.jsonl"), FACTS.values(), strict=True):
+        assert list(row.values()).count(colour) == 2  # The row's own answer, and the reply.
