@@ -174,5 +174,4 @@ def test_a_language_model_in_four_bits_is_served_and_infers(here, capsys, traine
         "inference": {"inference_model_path": "small", "output_path": "replies.jsonl"},
     }
     assert main(["infer", str(write("infer.json", config))]) == 0
-    for row, colour in zip(read("replies.jsonl"), FACTS.values(), strict=True):
-        assert list(row.values()).count(colour) == 2  # The row's own answer, and the reply.
+    assert [row["output"] for row in read("replies.jsonl")] == list(FACTS.values())
