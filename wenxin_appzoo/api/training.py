@@ -125,7 +125,7 @@ def _export(trainer: "Trainer", inputs: Inputs) -> None:
     from wenxin_appzoo.inference.export import export_model
     from wenxin_appzoo.models.loading import load_trained
 
-    format = trainer.options.export_format or trainer.model.export_format
+    format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
     rows: Examples | None
     if loaded := next(iter(trainer.job.data.values()), None):  # Its file may be gone by now.
@@ -136,7 +136,9 @@ def _export(trainer: "Trainer", inputs: Inputs) -> None:
     if not whole:  # No card may have room for what several held.
         set_up_device("cpu", trainer.options.thread_num)
     if not trainer.options.is_do_train:
-        model = trainer.model if whole else load_trained(inputs.saved, inputs.assets, merged=False)
+        model = trainer.model
+        if not whole or format == "quantized":
+            model = load_trained(inputs.saved, inputs.assets, merged=False, to_save=True)
         target = folder.export(_CONVERTED_STEP)
         folder.set_aside([target] if target.exists() else [])
         export_model(model, manifest, target, rows)
