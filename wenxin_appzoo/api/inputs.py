@@ -6,6 +6,8 @@ from typing import Any
 
 from wenxin_appzoo.api.experts import check_experts
 from wenxin_appzoo.api.stacks import check_stacks
+from wenxin_appzoo.api.teaching import unlabelled_reader
+from wenxin_appzoo.api.words import blank_model
 from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, STATE_FILE, chosen_in_run, saved_steps
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
@@ -18,6 +20,7 @@ from wenxin_appzoo.config.sections import UNUSED_READER_KEYS
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.data.tokenizers import TokenizerChoice
 from wenxin_appzoo.inference.formats import obstacle_to
 from wenxin_appzoo.parallel.layout import obstacle
 
@@ -34,6 +37,7 @@ class Inputs:
     model: Any
     assets: Assets
     readers: dict[str, Reader]  # By phase. The first sets up the others.
+    unlabelled: Reader | None = None  # More training texts, for a teacher to label.
 
     @property
     def first_reader(self) -> Reader:
@@ -93,7 +97,9 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
     assets = replace(assets, labels=_find_labels(config, model, first, saved, trained))
     for reader in others:
         _check_agreement(config, first, reader, saved, assets)
-    return Inputs(saved, trained, resumed, model, assets, readers)
+    trains = config.trainer.is_do_train
+    unlabelled = unlabelled_reader(config, model, first) if trains else None
+    return Inputs(saved, trained, resumed, model, assets, readers, unlabelled)
 
 
 def _checkpoint_to_resume(config: Config, resume: bool) -> Path | None:
@@ -164,6 +170,12 @@ def _open_pretrained(config: Config, weights: bool) -> SavedModel:
         return find_model(pretrained, weights=weights).described_by(
             config_path and Path(config_path)
         )
+    if not config_path:
+        model, options = config.model(), config.reader("train_reader")
+        train = READERS.find(options.type)(options, "train_reader")
+        return blank_model(
+            config, model, [*filter(None, (train, unlabelled_reader(config, model, train)))]
+        )
     return SavedModel(Path(config_path).parent, None, stated_config=Path(config_path))
 
 
@@ -175,6 +187,19 @@ def _check_model(
         suited = [name for name in MODELS.names if MODELS.options_of(name).network_kind == kind]
         message = (
             f"{model.type} does not fit the {kind} in {saved.folder}. Use {' or '.join(suited)}."
+        )
+        raise config.error("model.type", message)
+    for key in ("lora", "quantization") if kind == "words" else ():
+        if getattr(model, key):
+            raise config.error(f"model.{key}", f"a {model.type} has no blocks for this. Remove it.")
+    earlier = saved.manifest.model["type"] if trained and saved.manifest else model.type
+    if (
+        kind != "decoder"
+        and earlier != model.type
+        and all(map(MODELS.is_built_in, (earlier, model.type)))
+    ):
+        message = (
+            f"{saved.folder} is a {earlier}. To put a new head on it, name it in model.pretrained."
         )
         raise config.error("model.type", message)
     if found := obstacle(config.trainer.parallel, saved.network, model.lora, model.frozen_tower):
@@ -194,7 +219,7 @@ def _check_model(
             )
     base = sources[bool(trained and saved.base)] if model.lora else None
     if trainer.export_format and (
-        why := obstacle_to(trainer.export_format, saved.network, base, bool(model.quantization))
+        why := obstacle_to(trainer.export_format, saved.network, base, asdict(model))
     ):
         raise config.error("trainer.export_format", why)
     if trainer.save_inference_model and not trainer.is_do_train and not model.lora:
@@ -206,16 +231,15 @@ def _check_model(
 
 def _check_reader_type(config: Config, model: Any, reader: Reader) -> None:
     """SFT on preference rows would run, and learn the rejected answers too."""
-    for name in {MODELS.options_of(other).reader_type for other in MODELS.names} - {
-        model.reader_type
-    }:
-        if isinstance(reader, READERS.find(name)) and not isinstance(
-            reader, READERS.find(model.reader_type)
-        ):
-            message = (
-                f"a {name} does not suit the model type {model.type}. Use {model.reader_type}."
-            )
-            raise config.error(f"dataset_reader.{reader.name}.type", message)
+    own, wanted = (_nearest_built_in(name) for name in (reader.options.type, model.reader_type))
+    if own and wanted and own != wanted:
+        message = f"a {own} does not suit the model type {model.type}. Use {model.reader_type}."
+        raise config.error(f"dataset_reader.{reader.name}.type", message)
+
+
+def _nearest_built_in(reader_type: str) -> str | None:
+    built_in = {READERS.find(name): name for name in READERS.names if READERS.is_built_in(name)}
+    return next((built_in[cls] for cls in READERS.find(reader_type).mro() if cls in built_in), None)
 
 
 def _open_readers(config: Config, trained: SavedModel | None) -> dict[str, Reader]:
@@ -257,11 +281,10 @@ def _check_agreement(
     """A score means nothing if its rows were encoded differently."""
     own, lead = reader.options.config, first.options.config
     prefix = f"dataset_reader.{reader.name}.config"
-    if (own.vocab_path, own.do_lower_case) != (lead.vocab_path, lead.do_lower_case):
-        tokenizer = saved.tokenizer(own.vocab_path, own.do_lower_case)
-        if tokenizer.fingerprint != assets.tokenizer.fingerprint:
-            key = "vocab_path" if own.vocab_path != lead.vocab_path else "do_lower_case"
-            raise config.error(f"{prefix}.{key}", f"gives another tokenizer than {first.name}'s.")
+    ours, theirs = (vars(TokenizerChoice.of(each)) for each in (own, lead))
+    key = next((key for key in ours if ours[key] != theirs[key]), None)
+    if key and saved.tokenizer(TokenizerChoice(**ours)).fingerprint != assets.tokenizer.fingerprint:
+        raise config.error(f"{prefix}.{key}", f"gives another tokenizer than {first.name}'s.")
     if getattr(own, "chat_template", None) != getattr(lead, "chat_template", None):
         raise config.error(f"{prefix}.chat_template", f"differs from {first.name}'s.")
     if reader.find_labels(None, assets.labels) != assets.labels:

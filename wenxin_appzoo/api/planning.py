@@ -15,16 +15,17 @@ from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
 from wenxin_appzoo.kernels.cpu import chosen_build
-from wenxin_appzoo.models.options import DpoOptions
 from wenxin_appzoo.models_hub.fetch import fetch_config, local_path
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.encoder_config import TwoStackConfig
+from wenxin_appzoo.networks.words_config import WordsConfig
 from wenxin_appzoo.parallel.layout import obstacle
 from wenxin_appzoo.reports.memory.parameters import adaptable_names
 from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import GB, Kernels, Setup, Workload
 
 _MOST_DEVICES = 1 << 20
+_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}  # Each may fill max_seq_len.
 _CARDS = ("gpu", "xpu", "npu")
 
 
@@ -38,6 +39,8 @@ def plan_memory(config: Config, devices: int, memory: float) -> str:
 
 def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
     """The config's work, and its own layout on that many devices."""
+    if config.model().network_kind == "words":
+        raise config.error("model.type", "a model of words is small, and needs no plan.")
     saved, trainer = _find_network(config), config.trainer
     trained = saved.manifest if _trained_weights(config) else None
     model = config.model(trained.model if trained else None)
@@ -45,7 +48,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
     network = saved.network.with_dropout(model.dropout)
     if isinstance(network, DecoderConfig) and model.dropout is None:
         network = network.with_dropout(model.optimization.graded_dropout)
-    if model.network_kind != network.kind:
+    if isinstance(network, WordsConfig) or model.network_kind != network.kind:
         message = f"{model.type} does not fit the {network.kind} in {saved.config_path}."
         raise config.error("model.type", message)
     check_stacks(config, model, saved)
@@ -70,7 +73,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
         labels=getattr(model, "num_labels", None) or 2,
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
-        answers=2 if isinstance(model, DpoOptions) else 1,
+        answers=_SEQUENCES.get(model.reader_type, 1),
         in_tokens=reader.config.in_tokens,
         packing=getattr(reader.config, "packing", False),
         device=device,

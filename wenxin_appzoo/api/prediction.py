@@ -44,6 +44,7 @@ class Prediction:
 def prepare_prediction(config: Config, *, weights: bool = True) -> Prediction:
     name = config.get("inference.inference_model_path") or config.trainer.output_path
     saved = find_trained(name, to_run=True, weights=weights)
+    _require_own_types(config, saved)
     options = config.reader("predict_reader", saved.described.reader)
     reader = READERS.find(options.type)(options, "predict_reader")
     assets = saved.assets(options.config)
@@ -51,19 +52,37 @@ def prepare_prediction(config: Config, *, weights: bool = True) -> Prediction:
         key = "dataset_reader.predict_reader.config.label_map"
         raise config.error(key, f"differs from the model's classes ({assets.labels}). Remove it.")
     inference = config.inference(saved.described.inference)
-    if inference.network_kind not in (None, saved.network.kind):
+    if inference.generates not in (None, saved.network.kind == "decoder"):
         raise config.error("inference.type", f"does not fit the {saved.network.kind} in {name}.")
     return Prediction(inference, saved, assets, reader)
 
 
-def prepare_model(name: str, batch_size: int, options: dict[str, Any]) -> Prediction:
+def _require_own_types(config: Config, saved: SavedModel) -> None:
+    """Another task's Reader or Inference would run, and give nonsense."""
+    described = saved.described
+    for key, registry, own in (
+        ("dataset_reader.predict_reader.type", READERS, described.reader["type"]),
+        ("inference.type", INFERENCES, described.inference["type"]),
+    ):
+        stated = config.get(key)
+        built_in = stated and registry.is_built_in(stated) and registry.is_built_in(own)
+        if built_in and stated != own and saved.network.kind != "decoder":
+            raise config.error(
+                key,
+                f"does not fit the {saved.network.kind} in {saved.folder}. Use {own}.",
+            )
+
+
+def prepare_model(
+    name: str, batch_size: int, options: dict[str, Any], *, weights: bool = True
+) -> Prediction:
     """For items that a program will pass. `options` are keys of a config's `inference`."""
     reader = {"config": {"data_path": os.devnull, "batch_size": batch_size}}
     config = {
         "dataset_reader": {"predict_reader": reader},
         "inference": {**options, "inference_model_path": name},
     }
-    return prepare_prediction(load_config(config, (), "infer"))
+    return prepare_prediction(load_config(config, (), "infer"), weights=weights)
 
 
 def predict_file(config: Config) -> Path | None:
@@ -105,11 +124,7 @@ def export_saved(
         raise UserError(f"'{format}' is not one of: {', '.join(EXPORT_FORMATS)}.{hint}")
     saved = find_trained(name, to_run=False)
     base = find_base(saved) if saved.base else None
-    if format and (
-        why := obstacle_to(
-            format, saved.network, base, bool(saved.described.model.get("quantization"))
-        )
-    ):
+    if format and (why := obstacle_to(format, saved.network, base, saved.described.model)):
         raise UserError(why)
     assets = saved.assets()
     rows = _rows_to_check(saved, assets, data_path)

@@ -1,7 +1,9 @@
 """Quantising a trained model, and holding the result to a limit on what it loses."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,7 @@ from wenxin_appzoo.quantization.options import Method, Quantization
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
 
-MAX_LOSS = {"perplexity": 5.0, "acc": 1.0}  # Per cent of a perplexity; points of an accuracy.
+MAX_PER_CENT, MAX_POINTS = 5.0, 1.0  # Of a perplexity; of an accuracy or another task's score.
 _GPTQ = ("wint4", "wint4/8")
 
 
@@ -55,17 +57,17 @@ def quantize(request: Request) -> dict[str, Any]:
     from wenxin_appzoo.inference.runtimes import open_runtime
 
     result: dict[str, Any] = {"path": str(request.to), "method": request.method}
-    metric = "perplexity" if saved.network.kind == "decoder" else "acc"
+    metric, score = _scorer(saved, assets)
     if rows.scored:
         runtime = open_runtime(saved, assets, default_threads(), "eager")
-        result |= {"metric": metric, **rows.counts, "before": _score(runtime, rows.scored, metric)}
+        result |= {"metric": metric, **rows.counts, "before": score(runtime, rows.scored)}
         del runtime
     else:
         log.warning("Without --data, nothing shows how much the model loses.")
 
     def judge(runtime: Any) -> None:
         if rows.scored:
-            result["after"] = _score(runtime, rows.scored, metric)
+            result["after"] = score(runtime, rows.scored)
             result["loss"] = _require_small_loss(result, request)
 
     model = _quantized(request, saved, assets, rows)
@@ -78,6 +80,8 @@ def quantize(request: Request) -> dict[str, Any]:
 
 def _check(request: Request, saved: SavedModel) -> None:
     method, network = request.method, saved.network
+    if network.kind == "words":
+        raise UserError("A model of words has no blocks to quantise, and is small as it is.")
     if saved.described.format == "quantized":
         raise UserError(f"{saved.folder} is quantised already. Start from the float model.")
     if request.plain_rounding and method not in _GPTQ:
@@ -126,21 +130,27 @@ def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) 
     return model
 
 
-def _score(runtime: Any, rows: Examples, metric: str) -> float:
+def _scorer(saved: SavedModel, assets: Assets) -> tuple[str, Callable[[Any, Examples], float]]:
     from wenxin_appzoo.inference import scoring
+    from wenxin_appzoo.models.loading import without_weights
 
-    return (
-        scoring.perplexity(runtime, rows)
-        if metric == "perplexity"
-        else scoring.accuracy(runtime, rows)
-    )
+    if saved.network.kind == "decoder":
+        return "perplexity", scoring.perplexity
+    judge = without_weights(saved, assets)
+    if judge.best_metric == "loss":
+        return "loss", _no_score
+    return judge.best_metric, partial(scoring.task_score, judge=judge)
+
+
+def _no_score(runtime: Any, rows: Examples) -> float:
+    raise UserError("This Model has no best_metric to compare. Give it one, or drop --data.")
 
 
 def _require_small_loss(result: dict[str, Any], request: Request) -> float:
     metric, before, after = result["metric"], result["before"], result["after"]
     loss = round(100 * (after / before - 1 if metric == "perplexity" else before - after), 4)
-    limit = MAX_LOSS[metric] if request.max_loss is None else request.max_loss
-    unit = "%" if metric == "perplexity" else " points"
+    usual, unit = (MAX_PER_CENT, "%") if metric == "perplexity" else (MAX_POINTS, " points")
+    limit = usual if request.max_loss is None else request.max_loss
     said = f"{metric} goes from {before:.5g} to {after:.5g}, a loss of {loss:.2f}{unit}"
     if not loss <= limit:
         raise UserError(

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 def report_inputs(place: Path, config: Config, inputs: Inputs) -> None:
     write_json(place / RESOLVED_CONFIG, inputs.resolved(config))
     readers = [inputs.readers[phase] for phase in config.phases()]
-    write_json(place / DATA_REPORT, {reader.name: reader.report.to_json() for reader in readers})
+    reports = {reader.name: reader.report.to_json() for reader in readers}
+    if inputs.unlabelled:
+        reports["unlabelled"] = inputs.unlabelled.report.to_json()
+    write_json(place / DATA_REPORT, reports)
 
 
 def report_results(trainer: "Trainer", inputs: Inputs, place: Path | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from wenxin_appzoo.api.inputs import Inputs, find_inputs
 from wenxin_appzoo.api.reporting import report_inputs, report_results
+from wenxin_appzoo.api.teaching import with_teacher
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.run_layout import claimed
 from wenxin_appzoo.checkpoints.saved import find_model
@@ -39,6 +40,8 @@ def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
     with claimed(Path(options.output_path)) if writes else nullcontext():
         inputs = find_inputs(config, resume)
         data = {phase: inputs.readers[phase].load(inputs.assets) for phase in config.phases()}
+        if "train" in data and getattr(inputs.model, "teacher", None):
+            data["train"] = with_teacher(config, inputs, data["train"])
         trainer = _build_trainer(config, inputs, data)
         if options.is_do_train:
             summary = _train(trainer, config, inputs)

@@ -23,20 +23,17 @@ from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.images.processor_files import read_processor, write_processor
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ReaderConfig
-from wenxin_appzoo.data.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
+from wenxin_appzoo.data.tokenizers import Tokenizer, TokenizerChoice, has_tokenizer, read_tokenizer
 from wenxin_appzoo.models_hub.fetch import fetch
 from wenxin_appzoo.models_hub.fill import origin
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.encoder_config import EncoderConfig
 from wenxin_appzoo.networks.families import NetworkConfig, read_network_config
 from wenxin_appzoo.networks.vision_config import VisionConfig
 
 GRAPH_PREFIX = "model"
 ADAPTER_FILE = "adapter_model.safetensors"
 _TOKENIZER_COMPANIONS = ("tokenizer.model", "added_tokens.json")  # All that ERNIE's own reads.
-_USUAL_TYPES = {
-    "encoder": ("Classification", "ClassificationReader", "ClassificationInference"),
-    "decoder": ("Sft", "SftReader", "GenerationInference"),
-}
 _CONFIG_FILES = ("config.json", "ernie_config.json", "model_config.json", "ernie_*_config.json")
 
 
@@ -55,7 +52,7 @@ class SavedModel:
         """Its manifest, or for another tool's model the one that its network suggests."""
         if self.manifest:
             return self.manifest
-        model, reader, inference = _USUAL_TYPES[self.network.kind]
+        model, reader, inference = self._types()
         return Manifest(
             format="pretrained",
             model={"type": model},
@@ -107,8 +104,8 @@ class SavedModel:
         """The classes that the weights were trained for, if any."""
         if self.manifest:
             return Labels(tuple(self.manifest.labels))
-        config = read_json(self.config_path) if self.config_path else {}
-        if not any("SequenceClassification" in name for name in config.get("architectures") or []):
+        config = self._config
+        if not self._is_a("SequenceClassification", "TokenClassification"):
             return Labels(())
         # `transformers` leaves out the names of two unnamed classes.
         names = config.get("id2label") or {"0": "0", "1": "1"}
@@ -116,36 +113,28 @@ class SavedModel:
             tuple(str(names[key]).removeprefix("LABEL_") for key in sorted(names, key=int))
         )
 
-    def tokenizer(self, path: str | None = None, do_lower_case: bool | None = None) -> Tokenizer:
-        """The model's own, unless one is stated. A model that we trained refuses another."""
-        if self.manifest is None:
-            folders = [self.folder, *([self.config_path.parent] if self.config_path else [])]
-            source = (
-                fetch(path, weights=False) if path else next(filter(has_tokenizer, folders), None)
+    def tokenizer(self, choice: TokenizerChoice = TokenizerChoice()) -> Tokenizer:  # noqa: B008
+        """The model's own, unless one is chosen. A model that we trained refuses another."""
+        if self.manifest:
+            choice.require_same(own := read_tokenizer(self.folder), self.folder)
+            return own
+        if choice.split_char:
+            raise UserError(
+                "config.split_char is for models of words, such as BagOfWords. A pretrained "
+                "model splits text as it was trained to. Remove the key."
             )
-            if source is None:
-                raise UserError(f"{self.folder} has no tokenizer. Name one in config.vocab_path.")
-            return read_tokenizer(source, do_lower_case=do_lower_case)
-        own = read_tokenizer(self.folder)
-        if path and not Path(path).exists():
-            log.info(f"{path} is no file here, and not needed: the model carries its tokenizer.")
-            path = None
-        if path or do_lower_case is not None:
-            casing = own.settings.get("do_lower_case") if do_lower_case is None else do_lower_case
-            stated = read_tokenizer(Path(path or self.folder), do_lower_case=casing)
-            if stated.fingerprint != own.fingerprint:
-                raise UserError(
-                    f"The tokenizer in the config (vocab_path {path}, do_lower_case {casing}) is "
-                    f"not the one that {self.folder} was trained with. Remove those keys: the "
-                    "model carries its own."
-                )
-        return own
+        if choice.vocab_path:
+            return choice.read(fetch(choice.vocab_path, weights=False))
+        folders = [self.folder, *([self.config_path.parent] if self.config_path else [])]
+        if source := next(filter(has_tokenizer, folders), None):
+            return choice.read(source)
+        raise UserError(f"{self.folder} has no tokenizer. Name one in config.vocab_path.")
 
     def assets(self, config: ReaderConfig | None = None) -> Assets:
         """What a reader with these settings needs, to encode for this model."""
         vocab_path = config.vocab_path if config else None
         network = self.network
-        tokenizer = self.tokenizer(vocab_path, config.do_lower_case if config else None)
+        tokenizer = self.tokenizer(TokenizerChoice.of(config))
         if tokenizer.vocab_size > network.vocab_size:
             raise UserError(
                 f"The vocabulary in {vocab_path or self.folder} has {tokenizer.vocab_size} ids, "
@@ -153,8 +142,11 @@ class SavedModel:
                 "that came with the weights."
             )
         assets = Assets(tokenizer, network.max_position_embeddings, self.labels)
+        if isinstance(network, EncoderConfig):
+            usable = network.max_position_embeddings - network.position_offset
+            return replace(assets, max_positions=usable, takes_pairs=network.type_vocab_size != 1)
         if not isinstance(network, DecoderConfig):
-            return replace(assets, takes_pairs=network.type_vocab_size != 1)
+            return assets
         own = tokenizer.settings.get("chat_template")
         images = self._image_settings(network.vision).limited_by(config) if network.vision else None
         template = ChatTemplate(tokenizer, getattr(config, "chat_template", None), images)
@@ -192,6 +184,22 @@ class SavedModel:
 
     def described_by(self, config_path: Path | None) -> "SavedModel":
         return replace(self, stated_config=config_path) if config_path else self
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return read_json(self.config_path) if self.config_path else {}
+
+    def _is_a(self, *heads: str) -> bool:
+        return any(str(name).endswith(heads) for name in self._config.get("architectures") or [])
+
+    def _types(self) -> tuple[str, str, str]:
+        """The Model, Reader and Inference for another tool's weights."""
+        if self.network.kind == "decoder":
+            return "Sft", "SftReader", "GenerationInference"
+        several = self._config.get("problem_type") == "multi_label_classification"
+        task = "MultiLabel" if several else "Classification"
+        task = "Tagging" if self._is_a("TokenClassification") else task
+        return task, f"{task}Reader", f"{task}Inference"
 
     def _image_settings(self, vision: VisionConfig) -> ImageSettings:
         usual = ImageSettings(

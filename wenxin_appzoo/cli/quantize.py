@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from wenxin_appzoo.api.quantizing import MAX_LOSS, Request, quantize
+from wenxin_appzoo.api.quantizing import MAX_PER_CENT, MAX_POINTS, Request, quantize
 from wenxin_appzoo.cli.arguments import add_model_arguments, print_result
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import import_user_module
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="PATH", help="text, conversations or labelled rows, to score on")
     add("--calibration-data", metavar="PATH", help="default: the start of --data, not then scored")
     add("--plain-rounding", action="store_true", help="wint4 without calibration")
-    limits = "{perplexity:g} per cent of perplexity, or {acc:g} point of accuracy"
-    add("--max-loss", type=float, metavar="X", help=f"default: {limits.format(**MAX_LOSS)}")
+    limits = f"{MAX_PER_CENT:g} per cent of perplexity, or {MAX_POINTS:g} point of accuracy or F1"
+    add("--max-loss", type=float, metavar="X", help=f"default: {limits}")
     for name, use in _SIZES.items():
         flag, about = f"--{name.replace('_', '-')}", f"tokens {use}; default: %(default)s"
         add(flag, type=int, default=getattr(Request, name), metavar="N", help=about)

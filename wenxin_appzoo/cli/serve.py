@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with OpenAI's routes for a language model or /v1/classify."""
+"""Serve a model over HTTP, with OpenAI's routes or /v1/classify, /v1/tag or /v1/extract."""
 
 import argparse
 import os

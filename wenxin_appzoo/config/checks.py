@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wenxin_appzoo.common.config.block import Block, Findings, Origin
 from wenxin_appzoo.common.launch import launched_processes
+from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.data.tables import data_exists
 
 
@@ -38,13 +39,18 @@ def check_for_training(block: Block, findings: Findings) -> None:
     if "train" not in phases:
         return
     loads = {"load_parameters", "load_checkpoint"} & trainer.keys()
-    if not (loads or {"pretrained", "config_path"} & model.keys() or findings.errors):
+    named = loads or {"pretrained", "config_path"} & model.keys()
+    if not (named or findings.errors or _needs_no_weights(model)):
         findings.error(model.origin, "name the model to start from in 'pretrained'.")
     for key in ("early_stopping_patience", "best_metric"):
         if key in trainer and "dev" not in phases:
             findings.error(trainer.where(key), "this needs a dev_reader, with is_eval_dev on.")
         elif key in trainer and trainer.get("keep_best") is False:
             findings.error(trainer.where(key), "this needs keep_best, which is off.")
+
+
+def _needs_no_weights(model: Block) -> bool:
+    return MODELS.options_of(model.get("type", MODELS.default)).network_kind == "words"
 
 
 def check_launch(block: Block, findings: Findings) -> None:

@@ -18,6 +18,7 @@ def expand_home(value: Any) -> None:
         expand_home(item)
     for key, item in value.items() if isinstance(value, Block) else ():
         is_path = key.endswith("path") or key in ("label_map", "load_parameters", "load_checkpoint")
+        is_path |= key == "spm_model_file"
         if is_path and isinstance(item, str):
             value[key] = os.path.expanduser(item)  # noqa: PTH111 (pathlib would also normalise it)
         expand_home(item)

@@ -1,62 +1,84 @@
 """Rows of one text or a pair, with one label."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import FIELDS
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached_json
+from wenxin_appzoo.data.columns import count_texts
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.field_files import FieldFiles, usual_fields
-from wenxin_appzoo.data.fields import Field, LabelField, TextField
+from wenxin_appzoo.data.fields import Field, LabelField, MultiLabelField, TextField
 from wenxin_appzoo.data.label_map import read_label_map
 from wenxin_appzoo.data.label_survey import report_balance, survey_labels, warn_of_gaps
-from wenxin_appzoo.data.labels import (
-    Labels,
-    is_number,
-)
-from wenxin_appzoo.data.options import (
-    ClassificationReaderOptions,
-)
+from wenxin_appzoo.data.labels import Labels, is_number
+from wenxin_appzoo.data.options import ClassificationReaderOptions, FieldOptions
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.data.tables import is_empty
+from wenxin_appzoo.data.tables import Row, is_empty
 from wenxin_appzoo.data.tokenizers import truncate_pair
 
-_USUAL_MAX_SEQ_LEN = 512
+_COUNTS = {1: "one", 2: "two", 3: "three"}
 
 
 class ClassificationReader(Reader):
     Options = ClassificationReaderOptions
+    text_counts: tuple[int, ...] = (1, 2)
+    label_field: type[LabelField] = LabelField
 
     def __init__(self, options: ClassificationReaderOptions, name: str) -> None:
         super().__init__(options, name)
         self.config = options.config
-        self._files = FieldFiles(options, self.predicting)
+        self._files = FieldFiles(options, self.predicting, self.usual_fields)
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         specs = self._files.fields
-        fields = {spec.name: FIELDS.find(spec.type)(spec) for spec in specs}
-        texts = sum(isinstance(field, TextField) for field in fields.values())
-        labels = [name for name, field in fields.items() if isinstance(field, LabelField)]
-        labelled = labels == ["label"] or (self.predicting and not labels)
-        if len(fields) < len(specs) or texts not in (1, 2) or not labelled:
-            raise UserError(
-                f"dataset_reader.{self.name}.fields needs one or two TextFields and one LabelField "
-                "called 'label', and no name twice."
+        labels = [name for name, field in self._fields.items() if isinstance(field, LabelField)]
+        if self.needs_label and labels == ["label"]:
+            several = isinstance(self._fields["label"], MultiLabelField)
+            labelled = several == (self.label_field is MultiLabelField) or self.predicting
+        else:
+            labelled = not labels and (self.predicting or not self.needs_label)
+        if (
+            len(self._fields) < len(specs)
+            or len(self.texts) not in self.text_counts
+            or not labelled
+        ):
+            counts = " or ".join(_COUNTS[count] for count in self.text_counts)
+            label = f" and one {self.label_field.__name__} called 'label'" * (
+                3 not in self.text_counts[:1]
             )
-        return fields
+            raise UserError(
+                f"dataset_reader.{self.name}.fields needs {counts} TextFields{label}, and no name "
+                "twice."
+            )
+        return self._fields
 
     @cached_property
     def texts(self) -> dict[str, TextField]:
-        named = {name: field for name, field in self.fields.items() if isinstance(field, TextField)}
-        return dict(sorted(named.items())) if set(named) == {"text_a", "text_b"} else named
+        named = {name: f for name, f in self._fields.items() if isinstance(f, TextField)}
+        return (
+            dict(sorted(named.items())) if set(named) <= {"text_a", "text_b", "text_c"} else named
+        )
+
+    @property
+    def text_count(self) -> int | None:
+        """Another tool's classifier does not say whether it takes pairs."""
+        return len(self.texts) if self.options.fields or 1 not in self.text_counts else None
+
+    @property
+    def needs_label(self) -> bool:
+        return True
+
+    def usual_fields(self, first: Row | None) -> list[FieldOptions]:
+        """For a file with that first row, where the config states none."""
+        return usual_fields(count_texts(first, self.config) if first else 1)
 
     def records(self) -> Iterator[Record]:
         return self._files.records()
@@ -71,12 +93,11 @@ class ClassificationReader(Reader):
         return Record(dict(zip(self.texts, texts, strict=True)))
 
     def encode_items(self, items: Sequence[Any], assets: Assets) -> Examples:
-        if self.options.fields:
+        if self.text_count:
             return super().encode_items(items, assets)
-        # Another tool's classifier does not say whether it takes pairs, so the items do.
         first = items[0]
         pair = "text_b" in first if isinstance(first, Mapping) else type(first) in (list, tuple)
-        options = replace(self.options, fields=usual_fields(texts=1 + pair))
+        options = replace(self.options, fields=usual_fields(texts=1 + pair))  # As the items show.
         reader = type(self)(options, self.name)
         reader.report = self.report
         return reader.encode_items(items, assets)
@@ -87,7 +108,7 @@ class ClassificationReader(Reader):
                 raise ValueError(f"'{name}' is missing")
             if not self.predicting and is_empty(record.values[name]):
                 raise ValueError(f"'{name}' is empty")
-        fields = self.texts if self.predicting else self.fields
+        fields = {k: f for k, f in self.fields.items() if k in self.texts or not self.predicting}
         if self.predicting and not self._files.has_header(record):
             self._check_guessed_columns(record.values, assets.labels)
         return {name: field.parse(record.values[name], assets) for name, field in fields.items()}
@@ -100,24 +121,28 @@ class ClassificationReader(Reader):
         examples = []
         for values in zip(*columns.values(), strict=True):
             example = dict(zip(columns, values, strict=True))
-            whole = [example.pop(name) for name in self.texts]
-            kept = self._truncate(whole, limit, assets)
-            self.report.truncated += kept != whole
-            example["input_ids"], example["token_type_ids"] = assets.tokenizer.wrap(*kept)
-            examples.append(example)
+            texts = [example.pop(name) for name in self.texts]
+            examples.append(example | self.join(texts, limit, assets))
         return examples
 
+    def join(self, texts: Sequence[list[int]], limit: int, assets: Assets) -> dict[str, Any]:
+        """A row's tokens, from those of each of its texts."""
+        kept = self.truncate(list(self.texts.values()), texts, limit, assets)
+        self.report.truncated += kept != list(texts)
+        ids, types = assets.tokenizer.wrap(*kept)
+        return {"input_ids": ids or [assets.tokenizer.pad_id], "token_type_ids": types or [0]}
+
     def load(self, assets: Assets) -> Examples:
-        if assets.max_positions < self.max_seq_len and self._stated_max_seq_len:
-            log.warning(
-                f"{self.name}: max_seq_len is {self.max_seq_len}, but the model has only "
-                f"{assets.max_positions} positions. Rows are cut there."
-            )
+        self.check_length(assets, self._stated_max_seq_len)
         examples = super().load(assets)
-        if self.name == "train_reader":
-            rows = np.bincount(examples["label"], minlength=len(assets.labels))
-            report_balance(assets.labels, rows.tolist())
+        if self.name == "train_reader" and self.needs_label:
+            rows = Counter(chain.from_iterable(self.answers(examples, assets)))
+            report_balance(assets.labels, [rows[name] for name in assets.labels.names])
         return examples
+
+    def answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        for label in examples["label"].tolist() if "label" in examples.names else ():
+            yield [assets.labels.names[label]]
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         if self.config.label_map is not None:
@@ -125,10 +150,8 @@ class ClassificationReader(Reader):
         elif trained:
             labels = trained
         else:
-            survey = partial(survey_labels, self._files, self.config, count)
-            labels = Labels(
-                tuple(cached_json(self.cache_key("labels", count), lambda: survey().names))
-            )
+            key = self.cache_key("labels", count)
+            labels = Labels(tuple(cached_json(key, lambda: self.survey(count).names)))
             warn_of_gaps(labels)
         if len(labels) < 2:
             raise UserError(
@@ -136,6 +159,12 @@ class ClassificationReader(Reader):
                 "classifier needs two. Check the label column, or list them in config.label_map."
             )
         return labels
+
+    def survey(self, count: int | None) -> Labels:
+        return survey_labels(self._files, self.config, count)
+
+    def is_label(self, cell: str, labels: Labels) -> bool:
+        return is_number(cell) or cell in labels
 
     def parts(self) -> list[object]:
         return [self, *self.fields.values()]
@@ -146,15 +175,23 @@ class ClassificationReader(Reader):
 
     @property
     def max_seq_len(self) -> int:
-        return self._stated_max_seq_len or _USUAL_MAX_SEQ_LEN
+        return self._stated_max_seq_len or super().max_seq_len
+
+    @cached_property
+    def _fields(self) -> dict[str, Field]:
+        return {spec.name: FIELDS.find(spec.type)(spec) for spec in self._files.fields}
 
     @property
     def _stated_max_seq_len(self) -> int | None:
         own_limits = [field.options.max_seq_len for field in self.texts.values()]
         return self.config.max_seq_len or (max(own_limits) if all(own_limits) else None)
 
-    def _truncate(self, texts: list[list[int]], limit: int, assets: Assets) -> list[list[int]]:
-        fields, tokenizer = list(self.texts.values()), assets.tokenizer
+    @staticmethod
+    def truncate(
+        fields: Sequence[TextField], texts: Sequence[list[int]], limit: int, assets: Assets
+    ) -> list[list[int]]:
+        """So that the texts fit into one sequence."""
+        tokenizer = assets.tokenizer
         budgets = [
             min(len(ids), (field.options.max_seq_len or limit) - tokenizer.special_count(False))
             for field, ids in zip(fields, texts, strict=True)
@@ -172,7 +209,7 @@ class ClassificationReader(Reader):
         remedy = "give the number of each text's column in config.columns"
         if "label" in values:
             cell = values["label"].strip()
-            if cell and not is_number(cell) and cell not in labels:
+            if cell and not self.is_label(cell, labels):
                 raise ValueError(f"{cell[:40]!r} stands where a label would, but is none; {remedy}")
         elif values.get("text_b", "") in labels and not self.config.columns:
             raise ValueError(f"the second text is a label, but the model takes pairs; {remedy}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError, did_you_mean
-from wenxin_appzoo.data.options import ClassificationConfig
+from wenxin_appzoo.data.options import ColumnsConfig
 from wenxin_appzoo.data.tables import Row
 
 _OTHER_NAMES = {
@@ -66,7 +66,7 @@ class Columns:
         }
 
 
-def is_header(row: Row, names: Sequence[str], config: ClassificationConfig) -> bool:
+def is_header(row: Row, names: Sequence[str], config: ColumnsConfig) -> bool:
     return not row.fault and _header(row, names, replace(config, header=None)) is not None
 
 
@@ -74,7 +74,7 @@ def is_known_name(name: str) -> bool:
     return any(_plain(name) in (field, *others) for field, others in _OTHER_NAMES.items())
 
 
-def count_texts(first: Row, config: ClassificationConfig) -> int:
+def count_texts(first: Row, config: ColumnsConfig) -> int:
     """Whether a labelled file holds one text or a pair."""
     if "text_b" in config.columns:
         return 2
@@ -93,7 +93,7 @@ def match_columns(
     first: Row,
     names: Sequence[str],
     needed: Sequence[str],
-    config: ClassificationConfig,
+    config: ColumnsConfig,
 ) -> Columns:
     """Find the fields `names` from a file's first row. Those not `needed` may be absent."""
     where = f"{path}:{first.line}"
@@ -150,7 +150,7 @@ def _by_name(
     names: Sequence[str],
     needed: Sequence[str],
     numbered: dict[str, int],
-    config: ClassificationConfig,
+    config: ColumnsConfig,
 ) -> dict[str, int]:
     found = {name: numbered.get(name, _find(name, header, config)) for name in names}
     places = {name: place for name, place in found.items() if place is not None}
@@ -182,7 +182,7 @@ def _by_name(
     return places
 
 
-def _header(first: Row, names: Sequence[str], config: ClassificationConfig) -> list[str] | None:
+def _header(first: Row, names: Sequence[str], config: ColumnsConfig) -> list[str] | None:
     cells = list(first.cells)
     if isinstance(first.cells, dict):
         return cells
@@ -191,7 +191,7 @@ def _header(first: Row, names: Sequence[str], config: ClassificationConfig) -> l
     return cells if config.header or (known and config.header is None) else None
 
 
-def _find(name: str, header: list[str], config: ClassificationConfig) -> int | None:
+def _find(name: str, header: list[str], config: ColumnsConfig) -> int | None:
     stated = config.columns.get(name)
     candidates = [stated] if isinstance(stated, str) else [name, *_OTHER_NAMES.get(name, ())]
     plain = [_plain(cell) for cell in header]

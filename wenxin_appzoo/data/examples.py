@@ -13,6 +13,7 @@ import numpy as np
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 
+MOST_SEQUENCES = 8  # In one row.
 _INDEX = "columns.json"
 _BYTES = ("pixels", "pictures", "picture_sources")
 _NARROW = {"token_type_ids": np.int8, **dict.fromkeys(_BYTES, np.uint8)}
@@ -71,7 +72,9 @@ class Examples:
             arrays = all(isinstance(cell, np.ndarray) for cell in cells)
             values = np.concatenate(cells) if arrays else np.array(list(chain.from_iterable(cells)))
             whole = _NARROW.get(name, np.int32)
-            narrow = values.astype(np.float32 if values.dtype.kind == "f" else whole)
+            narrow = values.astype(
+                np.float32 if values.dtype.kind == "f" and values.size else whole
+            )
             columns[name] = _Ragged(narrow, np.array([len(cell) for cell in cells], np.int64))
         return cls(columns)
 
@@ -94,6 +97,19 @@ class Examples:
         """Tokens in each row."""
         return self._columns["input_ids"].lengths
 
+    @property
+    def sequence_lengths(self) -> np.ndarray:
+        """A row may hold several sequences, which do not see each other."""
+        return self["sequence_lengths"] if "sequence_lengths" in self._columns else self.lengths
+
+    @property
+    def sequence_counts(self) -> np.ndarray:
+        column = self._columns.get("sequence_lengths")
+        return np.ones(len(self), np.int64) if column is None else column.lengths
+
+    def by_row(self, per_token: np.ndarray) -> list[np.ndarray]:
+        return np.split(per_token, np.cumsum(self.lengths)[:-1])
+
     def rows(self, name: str) -> list[np.ndarray]:
         return list(self.each(name))
 
@@ -103,10 +119,15 @@ class Examples:
             column.values[a : a + n] for a, n in zip(column.starts, column.lengths, strict=True)
         )
 
-    def with_column(self, name: str, values: np.ndarray) -> "Examples":
-        """`values` has a row, or a number, for each example."""
+    def with_column(self, name: str, values: np.ndarray, mark: str | None = None) -> "Examples":
+        """`values` has a row, or a number, for each example.
+
+        `mark` stands for them in the fingerprint, where their last bits may differ between runs.
+        """
+        values = values.astype(np.int32) if values.dtype.kind == "i" else values
         column = _Ragged(values.ravel(), np.full(len(self), values.size // len(self)))
-        return Examples({**self._columns, name: column})
+        fingerprint = mark and sha256(f"{self.fingerprint()}{mark}".encode()).hexdigest()[:16]
+        return Examples({**self._columns, name: column}, fingerprint)
 
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples({name: column.take(rows) for name, column in self._columns.items()})
@@ -115,8 +136,8 @@ class Examples:
         return self.take(np.arange(rows))
 
     def padded(self, pad_id: int) -> dict[str, np.ndarray]:
-        """The inputs of a static graph, each `[rows, longest row]`."""
-        real = np.arange(self.lengths.max()) < self.lengths[:, None]
+        """The inputs of a static graph, each `[sequences, longest one]`."""
+        real = np.arange(self.sequence_lengths.max()) < self.sequence_lengths[:, None]
         ids, types = np.full(real.shape, pad_id, np.int64), np.zeros(real.shape, np.int64)
         ids[real], types[real] = self["input_ids"], self["token_type_ids"]
         return {"input_ids": ids, "token_type_ids": types, "attention_mask": real.astype(np.int64)}

@@ -1,17 +1,18 @@
 """The records of a classifier's files: each row's cells under the names of its fields."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.data.columns import Columns, count_texts, is_header, is_known_name, match_columns
+from wenxin_appzoo.data.columns import Columns, is_header, is_known_name, match_columns
 from wenxin_appzoo.data.options import (
-    ClassificationReaderOptions,
+    ColumnsReaderOptions,
     FieldOptions,
     LabelFieldOptions,
     TextFieldOptions,
@@ -25,7 +26,15 @@ _MOST_TITLE_ROWS = 5
 
 
 class FieldFiles:
-    def __init__(self, options: ClassificationReaderOptions, predicting: bool) -> None:
+    """`usual` gives the fields for a file with that first row, where the options state none."""
+
+    def __init__(
+        self,
+        options: ColumnsReaderOptions,
+        predicting: bool,
+        usual: Callable[[Row | None], list[FieldOptions]],
+    ) -> None:
+        self._usual = usual
         self._stated, self._config, self._predicting = options.fields, options.config, predicting
         self._columns: dict[Path, Columns] = {}
         self._has_gaps: set[Path] = set()
@@ -40,8 +49,8 @@ class FieldFiles:
         opening = ((path, self._open(path)[0]) for path in self.paths)
         path, first = next(((path, row) for path, row in opening if row), (None, None))
         if path is None or first is None:
-            return self._stated or usual_fields(texts=1)
-        fields = self._stated or usual_fields(count_texts(first, self._config))
+            return self._stated or self._usual(None)
+        fields = self._stated or self._usual(first)
         columns = self._columns[path] = self._match(path, first, fields)
         if not self._stated:
             self._reject_guessed_numbers(path, columns)
@@ -63,10 +72,15 @@ class FieldFiles:
         columns = self._columns.get(Path(record.path))
         return columns is None or columns.header is not None
 
+    @cached_property
+    def _known(self) -> list[FieldOptions]:
+        """Before any file is open."""
+        return self._stated or self._usual(None)
+
     def _open(self, path: Path) -> tuple[Row | None, Iterator[Row]]:
         """The first row that shows a file's columns, and the rows from there on."""
         one_column = (
-            self._predicting and sum(isinstance(f, TextFieldOptions) for f in self._stated) < 2
+            self._predicting and sum(isinstance(f, TextFieldOptions) for f in self._known) < 2
         )
         rows, head, sound = read_rows(path, self._config, one_column), [], []
         for row in rows:
@@ -79,7 +93,7 @@ class FieldFiles:
 
     def _below_titles(self, path: Path, rows: list[Row]) -> Row:
         """Rows above a header that we know are a title."""
-        names = [name for field in self._stated for name in (field.name, field.alias) if name]
+        names = [name for field in self._known for name in (field.name, field.alias) if name]
         if self._config.header is False or isinstance(rows[0].cells, dict):
             return rows[0]
         for row in rows:
@@ -98,7 +112,8 @@ class FieldFiles:
     def _match(self, path: Path, first: Row, fields: Sequence[FieldOptions]) -> Columns:
         names = [field.name for field in fields]
         aliases = {f.name: f.alias for f in fields if f.alias and f.alias in first.cells}
-        config = replace(self._config, columns={**aliases, **self._config.columns})
+        stated = self._config.columns or self._likely_columns(first)
+        config = replace(self._config, columns={**aliases, **stated})
         # To predict, only the texts are needed.
         needed = [f.name for f in fields if not self._predicting or isinstance(f, TextFieldOptions)]
         columns = match_columns(path, first, names, needed, config)
@@ -115,6 +130,10 @@ class FieldFiles:
                 "predicted too. If it is a header, set config.header to true."
             )
         return columns
+
+    def _likely_columns(self, first: Row) -> dict[str, Any]:
+        """In place of `config.columns`, for a task whose files have habits of their own."""
+        return {}
 
     def _records_in(self, path: Path, first: Row | None, rows: Iterator[Row]) -> Iterator[Record]:
         columns = self._columns.get(path, Columns({}, None, 0))

@@ -1,19 +1,26 @@
 """A Field turns the cells of one column into numbers."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from wenxin_appzoo.common.registry import FIELDS, Registrable
 from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.labels import label_name
 from wenxin_appzoo.data.options import (
     FieldOptions,
     LabelFieldOptions,
+    MultiLabelFieldOptions,
     NumberFieldOptions,
+    TagFieldOptions,
     TextFieldOptions,
     UnusedFieldOptions,
 )
 from wenxin_appzoo.data.tables import is_empty
+
+ITEM_SEPARATOR = "\x02"  # Between words, in files whose words may be spaces.
+LABEL_SEPARATOR = re.compile("[,;|，；、]")
 
 
 class Field(Registrable):
@@ -62,10 +69,29 @@ class TextField(Field):
 
 
 class LabelField(Field):
-    Options = LabelFieldOptions
+    Options: ClassVar[type] = LabelFieldOptions
 
-    def parse(self, cell: Any, assets: Assets) -> int:
+    def parse(self, cell: Any, assets: Assets) -> Any:
         return assets.labels.id_of(cell)
+
+
+class MultiLabelField(LabelField):
+    Options = MultiLabelFieldOptions
+
+    def parse(self, cell: Any, assets: Assets) -> list[int]:
+        labels, marks = assets.labels, [0] * len(assets.labels)
+        whole = isinstance(cell, str) and cell in labels
+        for name in [cell] if whole else names_in(cell, at_spaces=False):
+            for part in [name] if name in labels else name.split():
+                marks[labels.id_of(part)] = 1
+        return marks
+
+
+class TagField(Field):
+    Options = TagFieldOptions
+
+    def parse(self, cell: Any, assets: Assets) -> list[int]:
+        return [assets.labels.id_of(tag) for tag in items_of(cell)]
 
 
 class NumberField(Field):
@@ -90,3 +116,24 @@ class UnusedField(Field):
 
     def parse(self, cell: Any, assets: Assets) -> list[int]:
         return []
+
+
+def items_of(cell: Any) -> list[str]:
+    """The words or tags of a cell. Raises ValueError for what holds neither."""
+    if isinstance(cell, list | tuple):
+        if not all(type(item) in (str, int) for item in cell):
+            raise ValueError("a list of words or tags holds something else")
+        return list(map(str, cell))
+    text = "" if is_empty(cell) else str(cell)
+    return text.split(ITEM_SEPARATOR) if ITEM_SEPARATOR in text else re.findall("[^ \t\r\n]+", text)
+
+
+def names_in(cell: Any, *, at_spaces: bool) -> list[str]:
+    """The labels of a cell that may have several, or none."""
+    if isinstance(cell, list):
+        return list(map(label_name, cell))
+    if isinstance(cell, dict):
+        raise ValueError("the labels are an object; give a list of their names")
+    parts = [] if is_empty(cell) else LABEL_SEPARATOR.split(str(cell))
+    parts = " ".join(parts).split() if at_spaces else parts
+    return [label_name(part) for part in parts if part.strip()]

@@ -7,13 +7,13 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.field_files import FieldFiles
 from wenxin_appzoo.data.labels import Labels, is_number, label_key, label_name, numbered_labels
-from wenxin_appzoo.data.options import ClassificationConfig
+from wenxin_appzoo.data.options import ColumnsConfig
 from wenxin_appzoo.data.reader import Record
 
 _ENOUGH_ROWS = 20  # To tell a slip from a small class.
 
 
-def survey_labels(files: FieldFiles, config: ClassificationConfig, count: int | None) -> Labels:
+def survey_labels(files: FieldFiles, config: ColumnsConfig, count: int | None) -> Labels:
     counts: Counter[str] = Counter()
     first_seen: dict[str, Record] = {}
     openers: dict[object, Record] = {}
@@ -43,7 +43,7 @@ def survey_labels(files: FieldFiles, config: ClassificationConfig, count: int | 
                 f"{_where(first_seen[strays[0]])}: the label '{strays[0]:.40}' stands among "
                 "numbers. Correct it, or list the classes in config.label_map."
             )
-    return _sorted_classes(counts)
+    return sorted_classes(counts)
 
 
 def warn_of_gaps(labels: Labels) -> None:
@@ -82,7 +82,7 @@ def _reject_unknown_header(openers: list[Record], counts: Counter[str]) -> None:
             )
 
 
-def _sorted_classes(counts: Counter[str]) -> Labels:
+def sorted_classes(counts: Counter[str]) -> Labels:
     """Of spellings that differ only in case or width, the commonest stands."""
     spellings: dict[str, str] = {}
     for name, _ in counts.most_common():

@@ -33,6 +33,16 @@ class LabelFieldOptions(FieldOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MultiLabelFieldOptions(FieldOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagFieldOptions(FieldOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class NumberFieldOptions(FieldOptions):
     data_type: Literal["int", "float"] = option("float", "Whether the number must be whole.")
 
@@ -92,7 +102,19 @@ class ReaderOptions(TypedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationConfig(ReaderConfig):
+class LabelledConfig(ReaderConfig):
+    label_map: str | list[str] | dict[str, int] | None = option(
+        None,
+        "The classes: names in order of id, an object of name to id, or a file with either or "
+        "with a name a line. Unset: the labels in the training data, sorted.",
+    )
+    spm_model_file: str | None = option(
+        None, "ERNIE-M: the SentencePiece model whose pieces `vocab_path` lists."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnsConfig(LabelledConfig):
     header: bool | None = option(
         None, "Whether a table's first row names its columns. Unset: yes if the names are known."
     )
@@ -101,21 +123,55 @@ class ClassificationConfig(ReaderConfig):
         "For a field, its column's name in the file or its number from 1, as in "
         '`{"text_a": "body", "label": 1}`.',
     )
-    label_map: str | list[str] | dict[str, int] | None = option(
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationConfig(ColumnsConfig):
+    split_char: str | None = option(
         None,
-        "The classes: names in order of id, an object of name to id, or a file with either or "
-        "with a name a line. Unset: the labels in the training data, sorted.",
+        "For a model of words: what separates them, in text that is split already. Unset: words "
+        "end at spaces and punctuation, and each Chinese character is one.",
+        minLength=1,
+    )
+    unk_token: str | None = option(
+        None, "With `split_char`: the word in `vocab_path` for unknown ones. Unset: `[UNK]`."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationReaderOptions(ReaderOptions):
-    config: ClassificationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+class ColumnsReaderOptions(ReaderOptions):
+    config: ColumnsConfig = option(REQUIRED, "Where the data is, and how it is batched.")
     fields: list[FieldOptions] = option(
         list,
         "The columns, in the order of a file without a header. Unset: `text_a`, `text_b` if the "
         "file has one, and `label`.",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationReaderOptions(ColumnsReaderOptions):
+    config: ClassificationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+
+
+MultiLabelReaderOptions = PairReaderOptions = ClassificationReaderOptions
+TowerReaderOptions = RankingReaderOptions = ClassificationReaderOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggingConfig(ColumnsConfig):
+    unit: Literal["character", "word"] | None = option(
+        None, "What gets a tag, and so how raw text is split. Unset: as in the training data."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggingReaderOptions(ColumnsReaderOptions):
+    config: TaggingConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractionReaderOptions(ReaderOptions):
+    config: LabelledConfig = option(REQUIRED, "Where the data is, and how it is batched.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +289,8 @@ LOCAL_KEYS = frozenset(
         *("data_path", "encoding", "header", "columns", "skip_bad_rows"),
         *("delimiter", "sheet", "skip_lines"),
         *BATCHING_KEYS,
-        *("vocab_path", "do_lower_case", "label_map", "chat_template"),
+        *("vocab_path", "do_lower_case", "split_char", "unk_token", "spm_model_file"),
+        *("label_map", "chat_template"),
         *("split", "document"),
     }
 )

@@ -19,6 +19,7 @@ from wenxin_appzoo.data.options import BATCHING_KEYS, LOCAL_KEYS, ReaderOptions
 from wenxin_appzoo.data.report import DataReport
 from wenxin_appzoo.data.tables import data_files
 
+USUAL_MAX_SEQ_LEN = 512
 _CHUNK_ROWS = 4096
 _CHUNK_ROWS_WITH_PICTURES = 32  # Each may hold megabytes, and takes long to check.
 
@@ -59,6 +60,15 @@ class Reader(Registrable):
     def predicting(self) -> bool:
         return self.name == "predict_reader"
 
+    @property
+    def max_seq_len(self) -> int:
+        return self.options.config.max_seq_len or USUAL_MAX_SEQ_LEN
+
+    @property
+    def text_count(self) -> int | None:
+        """The texts in an item to predict, if that is fixed."""
+        return 1
+
     def records(self) -> Iterator[Record]:
         """The rows of `config.data_path`. This is called more than once."""
         raise NotImplementedError
@@ -85,8 +95,12 @@ class Reader(Registrable):
         """For each parsed row `input_ids`, `token_type_ids`, and whatever its Model reads."""
         raise NotImplementedError
 
-    def check_length(self, assets: Assets) -> None:
-        if (stated := self.options.config.max_seq_len or 0) > assets.max_positions:
+    def answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        """For each row, the names of its labels, entities or triples, if rows have such."""
+        return iter(())
+
+    def check_length(self, assets: Assets, stated: int | None = None) -> None:
+        if (stated := stated or self.options.config.max_seq_len or 0) > assets.max_positions:
             log.warning(
                 f"{self.name}: max_seq_len is {stated}, but the model has only "
                 f"{assets.max_positions} positions. Rows are cut there."

@@ -27,12 +27,17 @@ _UNREAD = "Wenxin does not read it either"
 def translate(config: Block, findings: Findings) -> None:
     _tidy(config)
     findings.ignore(config, "is_ernie3", "the architecture comes from the model's own config")
-    for name, reader in config.peek("dataset_reader").items():
+    model, readers = config.peek("model"), config.peek("dataset_reader")
+    spelling = translate_type(model, MODELS, findings)
+    for name, reader in readers.items():
         if isinstance(reader, Block):
             translate_reader(reader, name, findings)
+    if spelling == "ErnieFcSeqLabel":
+        tags = readers.peek("train_reader").peek("config")
+        _move_unless_set(model, "vocab_path", tags, "label_map", findings)
     if "inference" in config:
         _inference(config, findings)
-    _model(config.peek("model"), findings)
+    _model(config.peek("model"), spelling, findings)
     _trainer(config, findings)
 
 
@@ -49,8 +54,8 @@ def _tidy(value: Any) -> None:
             _tidy(item)
 
 
-def _model(model: Block, findings: Findings) -> None:
-    spelling = translate_type(model, MODELS, findings)
+def _model(model: Block, spelling: str | None, findings: Findings) -> None:
+    spelling = spelling if "type" in model else None  # A config that only predicts has lost it.
     findings.ignore(model, "is_dygraph", "training is always eager")
 
     embedding = model.peek("embedding")
@@ -77,7 +82,17 @@ def _model(model: Block, findings: Findings) -> None:
             findings.error(embedding.where(key), "unknown key.")
 
     optimization = model.open("optimization") if spelling else model.peek("optimization")
+    if spelling and MODELS.options_of(model["type"]).network_kind == "words":
+        findings.ignore(model, "vocab_size", "the vocabulary has its own size")
+        _plain_adam(optimization, findings)
     _optimization(optimization, spelling, findings)
+
+
+def _plain_adam(block: Block, findings: Findings) -> None:
+    for key in ("use_lr_decay", "use_layer_decay"):
+        findings.ignore(block, key, "Wenxin does not read it for this model either")
+    for key, value in {"weight_decay": 0, "max_grad_norm": 0, "epsilon": 1e-8}.items():
+        block.setdefault(key, value)
 
 
 def _stacks(model: Block, findings: Findings) -> None:
@@ -174,6 +189,8 @@ def _inference(config: Block, findings: Findings) -> None:
         "extra_param": f"{in_export}, and the reader sets the length",
         "training_server": "prediction trains nothing",
         "use_cache": "a classifier keeps no cache",
+        "label_map_config": in_export,
+        "is_ernie": "special tokens never get a tag",
     }.items():
         findings.ignore(inference, key, reason)
     if _lacks_option(inference, INFERENCES, "output_server_path"):

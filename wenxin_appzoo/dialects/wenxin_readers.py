@@ -1,5 +1,6 @@
 """Wenxin's `dataset_reader`: it repeats in every field what we say once for a reader."""
 
+import re
 from typing import Any
 
 from wenxin_appzoo.common.config.block import Block, Findings
@@ -7,6 +8,13 @@ from wenxin_appzoo.common.registry import FIELDS, READERS
 from wenxin_appzoo.dialects.wenxin_types import take_flag, translate_type
 
 _TEXT_KEYS = ("max_seq_len", "truncation_type", "need_convert")
+_LABEL_FIELDS = ("LabelField", "MultiLabelField", "TagField")
+_READER_KEYS = {
+    "sampling_rate": "Wenxin does not read it either; every row is used",
+    "key_tag": "Wenxin does not read it either",
+    "need_data_distribute": "ranks always share out the rows",
+    "need_generate_examples": "the reader's role decides",
+}
 
 
 def translate_reader(reader: Block, name: str, findings: Findings) -> None:
@@ -15,30 +23,35 @@ def translate_reader(reader: Block, name: str, findings: Findings) -> None:
     config = reader.peek("config")
     if spelling and name == "train_reader":
         config.setdefault("shuffle", False)
-    for key, reason in {
-        "sampling_rate": "Wenxin does not read it either; every row is used",
-        "key_tag": "Wenxin does not read it either",
-        "need_data_distribute": "ranks always share out the rows",
-        "need_generate_examples": "the reader's role decides",
-    }.items():
+    for key, reason in _READER_KEYS.items():
         findings.ignore(config, key, reason)
 
     if isinstance(config.get("extra_params"), Block):
         extra = config.pop("extra_params")
-        _tokenizer_type(extra, "tokenizer", findings)
+        if (kind := extra.pop("tokenizer", "FullTokenizer")) != "FullTokenizer":
+            findings.error(
+                extra.where("tokenizer"), f"{kind!r} is not supported; use FullTokenizer."
+            )
+        findings.ignore(extra, "num_labels", "the label map has its own size")
+        for key in ("need_data_distribute", "need_generate_examples"):
+            findings.ignore(extra, key, _READER_KEYS[key])
         extra.move("label_map_config", extra, "label_map")
         for key in list(extra):
             if key in config:
                 findings.ignore(extra, key, f"{config.where(key).key} is set")
             extra.move(key, config)
 
+    if spelling == "IEReader":
+        findings.ignore(reader, "fields", "the rows are JSON objects")
+        if name == "train_reader":  # Wenxin trains on whatever spans it is given.
+            config.setdefault("skip_bad_rows", True)
     for field in reader.blocks_in("fields"):
         if spelling == "BasicDataSetReader" and not {"reader", "type"} & field.keys():
             findings.ignored.append((field.origin, "a field without a reader is no column"))
             reader["fields"] = [other for other in reader["fields"] if other is not field]
         else:
             _field(field, config, spelling == "ErnieClassificationReader", findings)
-    if spelling and "vocab_path" in config:
+    if spelling and "vocab_path" in config and not {"split_char", "spm_model_file"} & config.keys():
         config.setdefault("do_lower_case", True)
 
 
@@ -49,7 +62,9 @@ def _field(field: Block, config: Block, set_up_by_reader: bool, findings: Findin
     wenxin_type = translate_type(field, FIELDS, findings)
     if take_flag(field, "join_calculation", findings) is False:
         field["type"] = "UnusedField"
-    elif field.get("name") == "label" and (wenxin_type or "type" not in field):
+    elif field.get("name") == "label" and (
+        "type" not in field or (wenxin_type and field["type"] not in _LABEL_FIELDS)
+    ):
         field["type"] = "LabelField"
     elif field.get("data_type") in ("int", "float"):
         field.setdefault("type", "NumberField")
@@ -70,9 +85,15 @@ def _field(field: Block, config: Block, set_up_by_reader: bool, findings: Findin
             findings.ignore(field, "max_seq_len", "the reader's config.max_seq_len is set")
         _tokenizer(field, config, findings)
         return
-    if kind == "LabelField" and field.pop("need_convert", True):
+    if kind in _LABEL_FIELDS and field.pop("need_convert", True):
         _share(field, "vocab_path", config, "label_map", findings)
-    if kind in ("TextField", "LabelField", "NumberField", "UnusedField"):
+    if kind == "MultiLabelField" and "label_map" not in config and "num_labels" in field:
+        origin, count = field.where("num_labels"), field.pop("num_labels")
+        config.put("label_map", [*map(str, range(count))] if type(count) is int else count, origin)
+    findings.ignore(field, "num_labels", "the classes come from the label map or the data")
+    if kind == "TagField":
+        findings.ignore(field, "tokenizer", "spaces or U+0002 separate tags, and all must be known")
+    if kind in ("TextField", *_LABEL_FIELDS, "NumberField", "UnusedField"):
         reason = "extra_params sets up this reader" if set_up_by_reader else "only a text has it"
         for key in (*_TEXT_KEYS, "vocab_path", "tokenizer"):
             findings.ignore(field, key, reason)
@@ -83,24 +104,36 @@ def _tokenizer(field: Block, config: Block, findings: Findings) -> None:
     if not isinstance(field.get("tokenizer"), Block):
         return
     tokenizer = field.pop("tokenizer")
-    _tokenizer_type(tokenizer, "type", findings)
-    findings.ignore(tokenizer, "split_char", "FullTokenizer ignores it, as in Wenxin")
-    findings.ignore(tokenizer, "unk_token", "the vocabulary's own unknown token is used")
+    kind: Any = tokenizer.pop("type", "FullTokenizer")
     params = (
         tokenizer.pop("params")
         if isinstance(tokenizer.get("params"), Block)
         else Block(field.origin)
     )
+    if kind == "CustomTokenizer":
+        tokenizer["split_char"] = _character(tokenizer.get("split_char", " "))
+        for key in ("split_char", "unk_token"):
+            _share(tokenizer, key, config, key, findings)
+    elif kind in ("FullTokenizer", "FullTokenizerErnieM"):
+        findings.ignore(tokenizer, "split_char", f"{kind} ignores it, as in Wenxin")
+        findings.ignore(tokenizer, "unk_token", "the vocabulary's own unknown token is used")
+    else:
+        known = "FullTokenizer, FullTokenizerErnieM or CustomTokenizer"
+        findings.error(tokenizer.where("type"), f"{kind!r} is not supported; use {known}.")
+        return
+    if kind == "FullTokenizerErnieM":
+        _share(params, "spm_model_file", config, "spm_model_file", findings)
+        findings.ignore(params, "do_lower_case", "this tokenizer keeps case, as in Wenxin")
     _share(params, "do_lower_case", config, "do_lower_case", findings)
     for block in (tokenizer, params):
         for key in block:
             findings.error(block.where(key), "unknown key.")
 
 
-def _tokenizer_type(block: Block, key: str, findings: Findings) -> None:
-    name: Any = block.pop(key, "FullTokenizer")
-    if name != "FullTokenizer":
-        findings.error(block.where(key), f"{name!r} is not supported; use FullTokenizer.")
+def _character(stated: Any) -> Any:
+    """Wenxin reads "02" as U+0002."""
+    is_code = isinstance(stated, str) and re.fullmatch("[0-9a-fA-F]{1,4}", stated)
+    return chr(int(stated, 16)) if is_code else stated
 
 
 def _share(block: Block, key: str, config: Block, ours: str, findings: Findings) -> None:

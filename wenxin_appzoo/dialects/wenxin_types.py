@@ -3,35 +3,45 @@
 from wenxin_appzoo.common.config.block import Block, Findings
 from wenxin_appzoo.common.registry import Registry
 
-_OUR_NAMES = {
-    "Reader": dict.fromkeys(
-        ("BasicDataSetReader", "ErnieClassificationReader", "ErnieClassificationDataSetReader"),
-        "ClassificationReader",
-    ),
+# None: the name is the same in each of Wenxin's task folders, so the model decides.
+_OUR_NAMES: dict[str, dict[str, str | None]] = {
+    "Reader": {
+        **dict.fromkeys(
+            ("BasicDataSetReader", "ErnieClassificationReader", "ErnieClassificationDataSetReader")
+        ),
+        "IEReader": "ExtractionReader",
+    },
     "Field": {
         "ErnieTextFieldReader": "TextField",
+        "ErnieTextFieldReaderForMultilingual": "TextField",
         "ErnieClassificationFieldReader": "TextField",
+        "CustomTextFieldReader": "TextField",
         "ScalarFieldReader": "NumberField",
+        "MultiLabelFieldReader": "MultiLabelField",
+        "ErnieSeqlabelLabelFieldReader": "TagField",
     },
-    "Model": dict.fromkeys(("ErnieClassification", "Ernie3Classification"), "Classification"),
+    "Model": {
+        "ErnieClassification": "Classification",
+        "Ernie3Classification": "Classification",
+        "MultiLabelClassification": "MultiLabel",
+        "BowClassification": "BagOfWords",
+        "CNNClassification": "TextCnn",
+        "ErnieMatchingFcPointwise": "Matching",
+        "ErnieMatchingSiamesePointwise": "TowerMatching",
+        "ErnieMatchingSiamesePairwise": "Ranking",
+        "BowMatchingPairwise": "BagOfWordsRanking",
+        "ErnieFcSeqLabel": "Tagging",
+        "ErnieFcIe": "Extraction",
+    },
     "Trainer": dict.fromkeys(
         ("CustomTrainer", "CustomDynamicTrainer", "CustomTrainerErnie3"), "Trainer"
     ),
-    "Inference": dict.fromkeys(
-        ("CustomInference", "CustomClassificationInferenceErnie3"), "ClassificationInference"
-    ),
+    "Inference": {
+        "CustomInference": None,
+        "CustomClassificationInferenceErnie3": "ClassificationInference",
+    },
 }
-_NOT_BUILT = frozenset(
-    {
-        *("BowClassification", "CNNClassification", "MultiLabelClassification"),
-        *("ErnieMatchingFcPointwise", "ErnieMatchingSiamesePointwise"),
-        *("ErnieMatchingSiamesePairwise", "BowMatchingPairwise"),
-        *("ErnieFcSeqLabel", "ErnieFcIe", "ErnieInfillingGeneration"),
-        *("IEReader", "InfillingGenReader", "CustomGenerationTrainer"),
-        *("CustomTextFieldReader", "ErnieTextFieldReaderForMultilingual"),
-        *("MultiLabelFieldReader", "ErnieSeqlabelLabelFieldReader"),
-    }
-)
+_ERNIE_GEN = ("ErnieInfillingGeneration", "InfillingGenReader", "CustomGenerationTrainer")
 
 
 def translate_type(block: Block, registry: Registry, findings: Findings) -> str | None:
@@ -39,17 +49,20 @@ def translate_type(block: Block, registry: Registry, findings: Findings) -> str 
     name = block.get("type")
     if not isinstance(name, str) or name in registry.names:
         return None
-    if name in _NOT_BUILT:
+    if name in _ERNIE_GEN:
         # At once: its other keys would only add noise.
         findings.error(
             block.where("type"),
-            f"Wenxin's '{name}' is not supported. The {registry.kind} types are "
-            f"{', '.join(registry.names)}, and classes of your own named in `imports`.",
+            f"'{name}' is ERNIE-GEN's, which is not supported. The same source/target TSV trains a "
+            "decoder: run `wenxin init text_generation DIR`, and see its README.",
         )
         findings.raise_errors()
     if name not in _OUR_NAMES[registry.kind]:
         return None
-    block["type"] = _OUR_NAMES[registry.kind][name]
+    if ours := _OUR_NAMES[registry.kind][name]:
+        block["type"] = ours
+    else:
+        del block["type"]
     return name
 
 

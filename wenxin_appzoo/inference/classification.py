@@ -1,9 +1,9 @@
-"""A label and the probability of each class."""
+"""Labels, and the probability of each class."""
 
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,12 +14,18 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.inference import shared_states
 from wenxin_appzoo.inference.inference import Inference
-from wenxin_appzoo.inference.options import ClassificationInferenceOptions
+from wenxin_appzoo.inference.options import (
+    ClassificationInferenceOptions,
+    LabelInferenceOptions,
+    ThresholdOptions,
+)
 from wenxin_appzoo.inference.probes import Runtime
 
 
-class ClassificationInference(Inference):
-    Options = ClassificationInferenceOptions
+class LabelInference(Inference):
+    """For a model that has classes, tags or predicates."""
+
+    Options: ClassVar[type] = LabelInferenceOptions
 
     def __init__(
         self, options: Any, saved: SavedModel, assets: Assets, reader: Reader, device: str
@@ -29,22 +35,31 @@ class ClassificationInference(Inference):
                 f"num_labels is {options.num_labels}, but {saved.folder} has "
                 f"{len(assets.labels)} classes ({assets.labels}). Check the model's path."
             )
-        self._states_path = shared_states.destination(options, saved, reader)
         super().__init__(options, saved, assets, reader, device)
 
     @property
-    def labels(self) -> list[str | int]:
+    def labels(self) -> list[Any]:
         """The classes, in the order of `probabilities`."""
         return [self.assets.labels.value_of(index) for index in range(len(self.assets.labels))]
+
+    def as_text(self, prediction: dict[str, Any]) -> str:
+        return json.dumps(prediction["probabilities"])
+
+
+class ClassificationInference(LabelInference):
+    Options = ClassificationInferenceOptions
+
+    def __init__(
+        self, options: Any, saved: SavedModel, assets: Assets, reader: Reader, device: str
+    ) -> None:
+        self._states_path = shared_states.destination(options, saved, reader)
+        super().__init__(options, saved, assets, reader, device)
 
     def interpret(self, outputs: np.ndarray) -> dict[str, Any]:
         if self._states_path is None:
             return self._classify(outputs)
         logits, state = np.split(outputs.astype(np.float64), [len(self.assets.labels)])
         return {**self._classify(logits), shared_states.KEY: state.round(6).tolist()}
-
-    def as_text(self, prediction: dict[str, Any]) -> str:
-        return json.dumps(prediction["probabilities"])
 
     def write(self, records: Iterable[Record], predictions: Sequence[dict[str, Any]]) -> Path:
         if self._states_path is not None:
@@ -54,11 +69,38 @@ class ClassificationInference(Inference):
         return super().write(records, predictions)
 
     def _classify(self, logits: np.ndarray) -> dict[str, Any]:
-        odds = np.exp(logits.astype(np.float64) - logits.max())
         label = self.assets.labels.value_of(int(logits.argmax()))
-        return {"label": label, "probabilities": (odds / odds.sum()).round(8).tolist()}
+        return {"label": label, "probabilities": softmax(logits).round(8).tolist()}
 
     def _start(self, saved: SavedModel, device: str) -> Runtime:
         if self._states_path is None:
             return super()._start(saved, device)
         return shared_states.start(self.options, saved, self.assets, device)
+
+
+class MultiLabelInference(LabelInference):
+    Options = ThresholdOptions
+
+    def interpret(self, outputs: np.ndarray) -> dict[str, Any]:
+        chances = np.exp(-np.logaddexp(0, -outputs.astype(np.float64)))
+        chosen = np.flatnonzero(chances > self.options.threshold).tolist()
+        return {
+            "labels": list(map(self.assets.labels.value_of, chosen)),
+            "probabilities": chances.round(8).tolist(),
+        }
+
+
+class SimilarityInference(LabelInference):
+    """The second "probability" is the pair's score, which ranks but is not calibrated."""
+
+    Options = ThresholdOptions
+
+    def interpret(self, outputs: np.ndarray) -> dict[str, Any]:
+        score = round(float(outputs[0].clip(0, 1)), 8)
+        label = self.assets.labels.value_of(int(score > self.options.threshold))
+        return {"label": label, "probabilities": [round(1 - score, 8), score]}
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)

@@ -22,6 +22,8 @@ from wenxin_appzoo.inference.probes import (
     LONG_PROBE,
     ROUNDED_TOLERANCE,
     Runtime,
+    first_sequences,
+    in_rows_of,
     record_probes,
     require_match,
     synthetic_rows,
@@ -81,6 +83,10 @@ def export_model(
 def _batches_to_check(model: Model, rows: Examples | None, format: str) -> list[Examples]:
     """Batches of several sizes and lengths show that no shape was fixed while tracing."""
     pairs = getattr(model.config, "type_vocab_size", 0) > 1
+    if model.sequences > 1:
+        probes = in_rows_of(model.sequences, synthetic_rows(model.assets, _PROBE_LENGTHS))
+        rows = rows and first_sequences(model.sequences, rows)
+        return [probes, rows, rows.take(np.arange(1))] if rows else [probes]
     pictured = _shortest_with_pictures(rows) if rows else []
     if rows and model.config.kind == "decoder":
         clipped = (ids[-_DECODER_TOKENS_CHECKED:] for ids in rows.rows("input_ids"))

@@ -13,6 +13,7 @@ from wenxin_appzoo.checkpoints.saved import GRAPH_PREFIX
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.inference.generation.graph import decoder_inputs, trace_decoder
 from wenxin_appzoo.inference.runtimes import import_onnx_tool
+from wenxin_appzoo.kernels.attention import Padded
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.networks.blocks import padded_tokens
 
@@ -61,4 +62,5 @@ def _trace(model: Model, inputs: list[Tensor]) -> Any:
     """Run as it is: no branch depends on a value, and Paddle's rewriting would alter `model`."""
     if model.config.kind == "decoder":
         return trace_decoder(model, *inputs)
-    return model(padded_tokens(*inputs))
+    outputs = model(padded_tokens(*inputs))
+    return Padded(inputs[-1]).by_row(outputs) if model.per_token else outputs

@@ -16,7 +16,7 @@ from wenxin_appzoo.common.registry import INFERENCES, Registrable
 from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.batching import batches_by_length
-from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.examples import MOST_SEQUENCES, Examples
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.inference import tensorrt
 from wenxin_appzoo.inference.options import EXPORT_FORMATS, InferenceOptions
@@ -26,6 +26,7 @@ from wenxin_appzoo.inference.probes import (
     LONG_PROBE,
     Runtime,
     replay_probes,
+    sequences_in_a_row,
     tolerance_on,
 )
 from wenxin_appzoo.inference.runtimes import graph_runtime, open_runtime
@@ -34,10 +35,11 @@ _TENSORRT_TOKENS = 2048  # Where the reader sets no limit.
 
 
 class Inference(Registrable):
-    """Subclasses give `interpret`."""
+    """Subclasses give `interpret`, or for outputs by token `interpret_batch`."""
 
     registry = INFERENCES
     Options: ClassVar[type] = InferenceOptions
+    task: ClassVar[str] = "classify"  # What a server says that it does.
 
     def __init__(
         self, options: Any, saved: SavedModel, assets: Assets, reader: Reader, device: str
@@ -49,6 +51,9 @@ class Inference(Registrable):
     def interpret(self, outputs: np.ndarray) -> dict[str, Any]:
         """One row's prediction, as JSON, from the model's outputs for it."""
         raise NotImplementedError
+
+    def interpret_batch(self, outputs: np.ndarray, batch: Examples) -> list[dict[str, Any]]:
+        return list(map(self.interpret, outputs))
 
     def as_text(self, prediction: dict[str, Any]) -> str:
         """What follows the input's columns in a `.txt` output."""
@@ -64,15 +69,14 @@ class Inference(Registrable):
         self.assets.require_fit(examples)
         predictions: dict[int, dict[str, Any]] = {}
         for rows in tqdm(self.batches(examples), unit="batch", disable=None if show_bar else True):
-            outputs = self.runtime(examples.take(rows))
-            predictions.update(zip(rows.tolist(), map(self.interpret, outputs), strict=True))
+            batch = examples.take(rows)
+            found = self.interpret_batch(self.runtime(batch), batch)
+            predictions.update(zip(rows.tolist(), found, strict=True))
         return [predictions[row] for row in range(len(examples))]
 
     def batches(self, examples: Examples) -> list[np.ndarray]:
-        batches, most = (
-            batches_by_length(examples.lengths, self.reader.options.config),
-            self.max_rows,
-        )
+        batches = batches_by_length(examples.lengths, self.reader.options.config)
+        most = self.max_rows // int(examples.sequence_counts.max())
         return [
             rows[start : start + most] for rows in batches for start in range(0, len(rows), most)
         ]
@@ -107,12 +111,13 @@ class Inference(Registrable):
 
     def _start_tensorrt(self, saved: SavedModel, threads: int) -> Runtime:
         config = self.reader.options.config
-        stated = getattr(self.reader, "max_seq_len", config.max_seq_len)
+        stated = config.max_seq_len if saved.network.kind == "decoder" else self.reader.max_seq_len
         self.max_length = min(stated or _TENSORRT_TOKENS, self.max_length)
         rows = config.batch_size // self.max_length if config.in_tokens else config.batch_size
         # The engine must also take the recorded probes.
         longest_probe = LONG_PROBE if saved.network.kind == "decoder" else 32
-        self.max_rows, length = max(rows, 8), max(self.max_length, longest_probe)
+        self.max_rows = max(rows, MOST_SEQUENCES) * sequences_in_a_row(saved.folder)
+        length = max(self.max_length, longest_probe)
         graph = tensorrt.converted_graph(saved, self.assets, self.max_rows, length)
         runtime = graph_runtime(graph, saved, self.assets, threads)
         replay_probes(

@@ -23,10 +23,10 @@ def write_layout(model: Model, folder: Path, format: str, shard_bytes: int) -> N
             settings = folder / "tokenizer_config.json"
             write_json(settings, read_json(settings) | {"tokenizer_class": "Ernie4_5_Tokenizer"})
     else:
-        naming = namings[0]
-        prefix = (
-            naming.prefixes[0] if model.config.kind == "decoder" else f"{config['model_type']}."
-        )
+        # XLM-R's second naming is for a head without a pooler.
+        naming = namings[bool(model.per_token and model.config.position_offset)]
+        own = f"{config['model_type']}."
+        prefix = own if own in naming.prefixes else naming.prefixes[0]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in model.state_dict().items():

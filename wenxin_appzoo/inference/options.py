@@ -15,7 +15,7 @@ SHARD_GB = 5.0
 @dataclass(frozen=True, kw_only=True)
 class InferenceOptions(TypedOptions):
     registry = INFERENCES
-    network_kind: ClassVar[str | None] = None  # Any.
+    generates: ClassVar[bool | None] = None  # Whether it needs a decoder; None for any network.
 
     inference_model_path: str | None = option(
         None,
@@ -41,12 +41,19 @@ class InferenceOptions(TypedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationInferenceOptions(InferenceOptions):
-    network_kind = "encoder"
+class LabelInferenceOptions(InferenceOptions):
+    generates = False
 
     num_labels: int | None = option(
         None, "If set, the model must have this many classes.", minimum=2
     )
+
+
+TaggingInferenceOptions = ExtractionInferenceOptions = LabelInferenceOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationInferenceOptions(LabelInferenceOptions):
     output_server_path: str | None = option(
         None,
         "Two-stack ERNIE 3.0: a second file, with the shared stack's output for each row's first "
@@ -55,7 +62,17 @@ class ClassificationInferenceOptions(InferenceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ThresholdOptions(LabelInferenceOptions):
+    threshold: float = option(
+        0.5, "The probability above which a label, or a match, holds.", minimum=0, maximum=1
+    )
+
+
+MultiLabelInferenceOptions = SimilarityInferenceOptions = ThresholdOptions
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerationInferenceOptions(InferenceOptions):
-    network_kind = "decoder"
+    generates = True
 
     generation: Generation = option(Generation, "How tokens are chosen, and when to stop.")

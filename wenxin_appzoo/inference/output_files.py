@@ -13,6 +13,10 @@ Prediction = dict[str, Any]
 _ONE_LINE = str.maketrans("\t\n\r", "   ")
 
 
+def is_text_file(path: Path) -> bool:
+    return path.suffix.lower() not in (".jsonl", ".json", ".csv")
+
+
 def write_predictions(
     path: Path, rows: Iterable[tuple[Record, Prediction]], as_text: Callable[[Prediction], str]
 ) -> None:

@@ -44,6 +44,29 @@ def synthetic_rows(assets: Assets, lengths: list[int], pairs: bool = False) -> E
     return Examples.of(_with_picture(rows, assets.images) if assets.images else rows)
 
 
+def in_rows_of(sequences: int, rows: Examples) -> Examples:
+    """Each row is followed by the next ones, as further sequences of its own."""
+    ids = rows.rows("input_ids")
+    groups = ([ids[(row + n) % len(ids)] for n in range(sequences)] for row in range(len(ids)))
+    return Examples.of([_as_row(group) for group in groups]) if sequences > 1 else rows
+
+
+def first_sequences(sequences: int, rows: Examples) -> Examples:
+    """Rows with no more than a graph takes: a ranker trains on three, and predicts on two."""
+    cuts = (np.cumsum(lengths) for lengths in rows.each("sequence_lengths"))
+    groups = map(np.split, rows.each("input_ids"), cuts)
+    return Examples.of([_as_row(group[:sequences]) for group in groups])
+
+
+def sequences_in_a_row(folder: Path) -> int:
+    return len(read_json(folder / PROBES_FILE)["inputs"][0].get("sequence_lengths", [0]))
+
+
+def _as_row(sequences: list[np.ndarray]) -> dict[str, Any]:
+    ids = np.concatenate(sequences)
+    return {"input_ids": ids, "token_type_ids": 0 * ids, "sequence_lengths": [*map(len, sequences)]}
+
+
 def _with_picture(rows: list[dict[str, Any]], settings: ImageSettings) -> list[dict[str, Any]]:
     """The first row opens with one of two tokens, so that a wrong vision tower shows too."""
     image = np.random.RandomState(0).randint(256, size=(settings.side, 2 * settings.side, 3))

@@ -66,7 +66,8 @@ def graph_runtime(prefix: Path, saved: SavedModel, assets: Assets, threads: int)
         for name in predictor.get_input_names():
             predictor.get_input_handle(name).copy_from_cpu(inputs[name])
         predictor.run()
-        return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+        outputs = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+        return _without_padding(outputs, inputs)
 
     return run
 
@@ -79,6 +80,11 @@ def import_onnx_tool(name: str) -> Any:
             f"ONNX needs the package {error.name}. Install it with: pip install paddle2onnx "
             'onnxruntime (in a clone: pip install ".[onnx]").'
         ) from None
+
+
+def _without_padding(outputs: np.ndarray, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Outputs by token become flat, as the network's own are."""
+    return outputs[inputs["attention_mask"] > 0] if outputs.ndim == 3 else outputs
 
 
 def _prefers_eager(saved: SavedModel) -> bool:
@@ -115,6 +121,6 @@ def _onnx_runtime(path: Path, pad_id: int, threads: int) -> Runtime:
     def run(batch: Examples) -> np.ndarray:
         inputs = batch.padded(pad_id)
         feed = {entry.name: inputs[entry.name] for entry in session.get_inputs()}
-        return session.run(None, feed)[0]
+        return _without_padding(session.run(None, feed)[0], inputs)
 
     return run

@@ -1,6 +1,7 @@
 """How good a model is, in the runtime that serves it."""
 
 import numpy as np
+import paddle
 from tqdm import tqdm
 
 from wenxin_appzoo.data.batching import batches_by_length
@@ -10,12 +11,16 @@ from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.inference.generation.decoding import PROMPT_CHUNK, EagerDecoder
 from wenxin_appzoo.inference.probes import Runtime
+from wenxin_appzoo.models.model import Model
 
 
-def accuracy(runtime: Runtime, rows: Examples) -> float:
+def task_score(runtime: Runtime, rows: Examples, judge: Model) -> float:
+    """The `best_metric` of `judge`, which needs no weights for this."""
     batches = batches_by_length(rows.lengths, ReaderConfig(data_path="", batch_size=16))
     taken = (rows.take(batch) for batch in tqdm(batches, unit="batch", disable=None))
-    return sum(int((runtime(b).argmax(axis=1) == b["label"]).sum()) for b in taken) / len(rows)
+    seen = [judge.observe(paddle.to_tensor(runtime(batch)), batch) for batch in taken]
+    joined = {key: np.concatenate([each[key] for each in seen]) for key in seen[0]}
+    return judge.metrics(joined)[judge.best_metric]
 
 
 def perplexity(decoder: EagerDecoder, rows: Examples) -> float:

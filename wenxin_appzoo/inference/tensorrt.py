@@ -13,7 +13,7 @@ from wenxin_appzoo.common.files import atomic_folder
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.inference.generation.graph import decoder_warmup
-from wenxin_appzoo.inference.probes import PROBES_FILE, synthetic_rows
+from wenxin_appzoo.inference.probes import PROBES_FILE, sequences_in_a_row, synthetic_rows
 from wenxin_appzoo.models_hub.cache import home
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
 
@@ -65,7 +65,7 @@ def _warmup(
     """The smallest, usual and largest batch. Paddle's own random values would be no valid mask."""
     if isinstance(saved.network, DecoderConfig):
         return decoder_warmup(saved.network, rows, length)
-    shapes = [(1, 1), (rows, min(length, 128)), (rows, length)]
+    shapes = [(sequences_in_a_row(saved.folder), 1), (rows, min(length, 128)), (rows, length)]
     return [
         synthetic_rows(assets, [n] * count).padded(assets.tokenizer.pad_id) for count, n in shapes
     ]

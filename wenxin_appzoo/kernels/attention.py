@@ -32,11 +32,14 @@ class Padded:
 
     def __init__(self, mask: Tensor) -> None:
         shape = paddle.shape(mask)
-        self.rows = shape[0]
+        self.rows, self.mask = shape[0], mask
         self.bias = ((1.0 - mask.astype("float32")) * _MASKED).unsqueeze([1, 2])
 
+    def by_row(self, hidden: Tensor) -> Tensor:
+        return hidden.reshape([self.rows, -1, hidden.shape[-1]])
+
     def first(self, hidden: Tensor) -> Tensor:
-        return hidden.reshape([self.rows, -1, hidden.shape[-1]])[:, 0]
+        return self.by_row(hidden)[:, 0]
 
     def attend(self, qkv: Tensor, heads: Heads, dropout: float, first_only: bool) -> Tensor:
         def by_head(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""One label for a text or a pair."""
+"""One label, or several, for a text or a pair."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -9,17 +9,65 @@ from paddle import Tensor
 
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.models.metrics import classification_metrics
+from wenxin_appzoo.models.metrics import classification_metrics, multi_label_metrics
 from wenxin_appzoo.models.model import Model
-from wenxin_appzoo.models.options import ClassificationOptions
+from wenxin_appzoo.models.options import ClassificationOptions, MultiLabelOptions
 from wenxin_appzoo.networks.blocks import Dropout, Linear, Tokens
 from wenxin_appzoo.networks.encoder_config import EncoderConfig, TwoStackConfig
 
+_LEAST_CHANCE = 1e-8  # A teacher's probabilities are rounded to this.
 
-class Classification(Model):
-    Options = ClassificationOptions
+
+class Classifier(Model):
+    """The loss and metrics of any network whose `forward` gives a logit for each class.
+
+    Under a teacher, `batch["teacher"]` has its probabilities, and a row's label may be -1.
+    """
+
     best_metric = "acc"
     label_layers = ("classifier",)
+
+    def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
+        logits = outputs.astype("float32")
+        hard = self.label_loss(logits, batch)
+        if "teacher" not in batch.names:
+            return {"cross_entropy": hard}
+        teacher = self.options.teacher
+        chances = paddle.to_tensor(batch["teacher"]).reshape(logits.shape)
+        soft = self.teacher_loss(logits, chances, teacher.temperature)
+        # The square keeps the gradient's size as the temperature flattens both sides.
+        return {
+            "cross_entropy": hard * (1 - teacher.weight),
+            "teacher_loss": soft * (teacher.weight * teacher.temperature**2),
+        }
+
+    def label_loss(self, logits: Tensor, batch: Examples) -> Tensor:
+        labels = paddle.to_tensor(batch["label"], "int64")
+        return F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum")
+
+    def teacher_loss(self, logits: Tensor, chances: Tensor, temperature: float) -> Tensor:
+        """The Kullback-Leibler divergence from the teacher."""
+        taught = F.log_softmax(chances.clip(_LEAST_CHANCE).log() / temperature)
+        return (taught.exp() * (taught - F.log_softmax(logits / temperature))).sum()
+
+    def count(self, term: str, batch: Examples) -> float:
+        return int(_labelled(batch).sum()) if term == "cross_entropy" else len(batch)
+
+    def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
+        chances = F.softmax(outputs.detach().astype("float32")).numpy()
+        return {
+            "predicted": chances.argmax(1),
+            "confidence": chances.max(1),
+            "true": batch["label"],
+        }
+
+    def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
+        predicted, true = (observed[key][observed["true"] >= 0] for key in ("predicted", "true"))
+        return classification_metrics(predicted, true, self.assets.labels.names)
+
+
+class Classification(Classifier):
+    Options: ClassVar[type] = ClassificationOptions
 
     def __init__(self, options: Any, config: EncoderConfig, assets: Assets) -> None:
         super().__init__(options, config, assets)
@@ -35,32 +83,42 @@ class Classification(Model):
         pooled = paddle.tanh(self.pooler(self.network(tokens, first_only=True)))
         return self.classifier(self.dropout(pooled))
 
-    def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
-        labels = paddle.to_tensor(batch["label"], "int64")
-        return {
-            "cross_entropy": F.cross_entropy(outputs.astype("float32"), labels, reduction="sum")
-        }
+    def huggingface_config(self) -> dict[str, Any]:
+        if type(self).forward is not Classification.forward:
+            return super().huggingface_config()
+        return self.labelled_config("ForSequenceClassification")
+
+
+class MultiLabel(Classification):
+    """Each class is a question of its own, and holds where its probability is above a half."""
+
+    Options = MultiLabelOptions
+    inference_type = "MultiLabelInference"
+    best_metric = "micro_f1"
+
+    def label_loss(self, logits: Tensor, batch: Examples) -> Tensor:
+        marks = paddle.to_tensor(batch["label"], "float32").reshape(logits.shape)
+        losses = F.binary_cross_entropy_with_logits(logits, marks.clip(0), reduction="none")
+        return (losses * (marks >= 0).astype("float32")).mean(axis=1).sum()
+
+    def teacher_loss(self, logits: Tensor, chances: Tensor, temperature: float) -> Tensor:
+        def both(yes: Tensor, no: Tensor) -> Tensor:
+            return paddle.stack([yes, no], axis=-1)
+
+        pairs = both(logits, paddle.zeros_like(logits)), both(chances, 1 - chances)
+        return super().teacher_loss(*pairs, temperature) / logits.shape[1]
 
     def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
-        chances = F.softmax(outputs.detach().astype("float32")).numpy()
-        return {
-            "predicted": chances.argmax(1),
-            "confidence": chances.max(1),
-            "true": batch["label"],
-        }
+        chosen, labelled = outputs.detach().astype("float32").numpy() > 0, _labelled(batch)
+        marked = batch["label"].reshape(chosen.shape) > 0
+        return {"chosen": chosen[labelled], "marked": marked[labelled]}
 
     def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
-        names = self.assets.labels.names
-        return classification_metrics(observed["predicted"], observed["true"], names)
+        return multi_label_metrics(observed["chosen"], observed["marked"], self.assets.labels.names)
 
     def huggingface_config(self) -> dict[str, Any]:
-        if type(self).forward is not Classification.forward or not self.config.type_vocab_size:
-            return super().huggingface_config()
-        config, names = self.config.to_json(), self.assets.labels.names
-        return {
-            **config,
-            "architectures": [f"{config['model_type'].title()}ForSequenceClassification"],
-            "id2label": dict(enumerate(names)),
-            "label2id": {name: index for index, name in enumerate(names)},
-            "pad_token_id": self.assets.tokenizer.pad_id,
-        }
+        return super().huggingface_config() | {"problem_type": "multi_label_classification"}
+
+
+def _labelled(batch: Examples) -> np.ndarray:
+    return batch["label"].reshape(len(batch), -1)[:, 0] >= 0

@@ -56,7 +56,8 @@ def build_model(
     if saved.weights is None:
         if lora:
             raise UserError("model.lora needs weights to adapt. Name them in model.pretrained.")
-        log.warning("No pretrained weights are named: the whole network starts from random values.")
+        if config.kind != "words":
+            log.warning("No pretrained weights are named: the whole network starts at random.")
         _start_at_random(model)
     elif continued:
         _require_same_adapters(lora, options.frozen_tower, saved)
@@ -88,6 +89,13 @@ def load_trained(
     model, _ = build_model(options, saved, assets, Ranks(), new_head=False, **uses)
     model.eval()
     return model
+
+
+def without_weights(saved: SavedModel, assets: Assets) -> Model:
+    """A saved model that can score outputs, but not make them."""
+    options = build(ModelOptions, saved.described.model)
+    with paddle.LazyGuard():
+        return MODELS.find(options.type)(options, saved.network, assets)
 
 
 def _read(model: Model, saved: SavedModel, fingerprint: Fingerprint, *, new_head: bool) -> None:

@@ -1,31 +1,95 @@
 """Scores, from predictions and true labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+
+Matches = Iterable[Iterable[tuple[Any, ...]]]  # For each row, things whose first item is a kind.
 
 
 def classification_metrics(
     predicted: np.ndarray, true: np.ndarray, names: Sequence[str]
 ) -> dict[str, Any]:
     """Macro averages are over the classes that occur in either array, as in scikit-learn."""
-    hits, support, claimed = (
-        np.bincount(ids, minlength=len(names)) for ids in (true[predicted == true], true, predicted)
-    )
-    scores = {
-        "precision": hits / np.maximum(claimed, 1),
-        "recall": hits / np.maximum(support, 1),
-        "f1": 2 * hits / np.maximum(claimed + support, 1),
-    }
-    occurs = claimed + support > 0
+    if not len(true):
+        return {}
+    counts = [
+        np.bincount(i, minlength=len(names)) for i in (true[predicted == true], predicted, true)
+    ]
+    accuracy = float((predicted == true).mean())
+    return {"acc": accuracy, **_macro(*counts), "per_class": _per_class(names, *counts)}
+
+
+def multi_label_metrics(
+    chosen: np.ndarray, marked: np.ndarray, names: Sequence[str]
+) -> dict[str, Any]:
+    """From `[rows, classes]` flags. `acc` is the share of rows that are right in every class."""
+    if not len(marked):
+        return {}
+    counts = [flags.sum(axis=0) for flags in (chosen & marked, chosen, marked)]
     return {
-        "acc": float(hits.sum() / len(true)),
-        **{score: float(values[occurs].mean()) for score, values in scores.items()},
-        "per_class": {
-            name: {
-                score: values[i].item() for score, values in {**scores, "support": support}.items()
-            }
-            for i, name in enumerate(names)
-        },
+        "acc": float((chosen == marked).all(axis=1).mean()),
+        **_macro(*counts),
+        "micro_f1": _micro(*counts)["f1"],
+        "per_class": _per_class(names, *counts),
+    }
+
+
+def count_matches(found: Matches, stated: Matches, kinds: Sequence[Any]) -> np.ndarray:
+    """`[1, 3, kinds]`: how many are right, found and stated."""
+    counts, column = np.zeros((1, 3, len(kinds)), np.int64), {k: i for i, k in enumerate(kinds)}
+    for ours, theirs in zip(map(set, found), map(set, stated), strict=True):
+        for line, things in enumerate((ours & theirs, ours, theirs)):
+            for thing in things:
+                counts[0, line, column[thing[0]]] += 1
+    return counts
+
+
+def match_metrics(counts: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """Over all entities or triples at once, from the results of `count_matches`."""
+    totals = counts.sum(axis=0)
+    return {**_micro(*totals), "per_class": _per_class(names, *totals)}
+
+
+def auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The chance that a positive row outscores a negative one; 0.5 if either kind is absent."""
+    above, below = scores[positive], np.sort(scores[~positive])
+    if not (len(above) and len(below)):
+        return 0.5
+    beaten = sum(np.searchsorted(below, above, side).sum() for side in ("left", "right")) / 2
+    return float(beaten / len(above) / len(below))
+
+
+def best_threshold(scores: np.ndarray, positive: np.ndarray) -> tuple[float, float]:
+    """The cut in 0 to 1 that calls the most rows rightly, and their share."""
+    levels = np.unique(np.concatenate([[0.0, 1.0], scores.clip(0, 1)]))
+    cuts = (levels[1:] + levels[:-1]) / 2
+    missed, rejected = (np.searchsorted(np.sort(scores[p]), cuts) for p in (positive, ~positive))
+    right = positive.sum() - missed + rejected
+    return float(cuts[right.argmax()]), float(right.max() / len(scores))
+
+
+def _scores(right: np.ndarray, found: np.ndarray, stated: np.ndarray) -> dict[str, np.ndarray]:
+    return {
+        "precision": right / np.maximum(found, 1),
+        "recall": right / np.maximum(stated, 1),
+        "f1": 2 * right / np.maximum(found + stated, 1),
+    }
+
+
+def _micro(*counts: np.ndarray) -> dict[str, float]:
+    return {name: float(score) for name, score in _scores(*map(np.sum, counts)).items()}
+
+
+def _macro(right: np.ndarray, found: np.ndarray, stated: np.ndarray) -> dict[str, float]:
+    occurring = max(np.count_nonzero(found + stated), 1)
+    return {name: float(s.sum() / occurring) for name, s in _scores(right, found, stated).items()}
+
+
+def _per_class(names: Sequence[str], *counts: np.ndarray) -> dict[str, dict[str, float]]:
+    columns = {**_scores(*counts), "support": counts[-1]}
+    return {
+        name: {score: values[i].item() for score, values in columns.items()}
+        for i, name in enumerate(names)
     }

@@ -11,16 +11,19 @@ from wenxin_appzoo.common.registry import INFERENCES, MODELS, Registrable
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.models.options import LOCAL_KEYS, ModelOptions
-from wenxin_appzoo.networks.blocks import packed_tokens
 from wenxin_appzoo.networks.decoder import Decoder
 from wenxin_appzoo.networks.encoder import Encoder
+from wenxin_appzoo.networks.words import Words
 from wenxin_appzoo.quantization.ranges import Ranges
+
+_NETWORKS = {"encoder": Encoder, "decoder": Decoder, "words": Words}
 
 
 class Model(nn.Layer, Registrable):
     """`self.network` is the pretrained part; every other layer belongs to the head.
 
-    `forward(tokens)` gives one row of outputs for each row of data. It is what gets exported.
+    `forward(tokens)` gives one row of outputs for each row of data, or if the class is `per_token`
+    for each token. It is what gets exported. `sequences` is how many make one row of its input.
     """
 
     registry = MODELS
@@ -29,13 +32,15 @@ class Model(nn.Layer, Registrable):
     export_format: ClassVar[str] = "paddle"
     best_metric: ClassVar[str] = "loss"
     label_layers: ClassVar[tuple[str, ...]] = ()  # These start afresh when the classes change.
+    per_token: ClassVar[bool] = False
+    sequences: ClassVar[int] = 1
 
     def __init__(self, options: Any, config: Any, assets: Assets) -> None:
         super().__init__()
         self.options = options
         self.config = config
         self.assets = assets
-        self.network = Decoder(config) if config.kind == "decoder" else Encoder(config)
+        self.network = _NETWORKS[config.kind](config)
         self.base: dict[str, Any] | None = None  # With adapters, the weights that they lie on.
         rounds = options.quantization and options.quantization.rounds_activations
         self.ranges = Ranges(options.quantization) if rounds else None
@@ -52,7 +57,7 @@ class Model(nn.Layer, Registrable):
         return False
 
     def run(self, batch: Examples) -> Any:
-        return self(packed_tokens(batch))
+        return self(self.network.arrange(batch))
 
     def predict(self, batch: Examples) -> Tensor:
         """What an export must reproduce."""
@@ -80,6 +85,19 @@ class Model(nn.Layer, Registrable):
             f"`transformers` has no class for the model type '{self.options.type}'. Export as "
             "paddle or onnx."
         )
+
+    def labelled_config(self, head: str) -> dict[str, Any]:
+        """`huggingface_config` for an encoder under that head of `transformers`."""
+        if (family := self.config.huggingface_class) is None:
+            return Model.huggingface_config(self)
+        names = self.assets.labels.names
+        return {
+            "pad_token_id": self.assets.tokenizer.pad_id,
+            **self.config.to_json(),
+            "architectures": [family + head],
+            "id2label": dict(enumerate(names)),
+            "label2id": {name: index for index, name in enumerate(names)},
+        }
 
     def settings(self) -> dict[str, Any]:
         """The part of this model's JSON that travels with its weights."""

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar, Literal
 
 from wenxin_appzoo.adapters.options import Lora
-from wenxin_appzoo.common.config.options import TypedOptions, option
+from wenxin_appzoo.common.config.options import REQUIRED, TypedOptions, option
 from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.quantization.options import Quantization
 
@@ -68,6 +68,8 @@ class ModelOptions(TypedOptions):
     registry = MODELS
     network_kind: ClassVar[str] = "encoder"
     reader_type: ClassVar[str] = "ClassificationReader"
+    several_labels: ClassVar[bool] = False
+    in_transformers: ClassVar[bool] = True  # False if it is known to have no class there.
 
     pretrained: str | None = option(None, "A hub name, catalog name, folder or weight file.")
     config_path: str | None = option(
@@ -96,10 +98,29 @@ class ModelOptions(TypedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationOptions(ModelOptions):
+class Teacher:
+    path: str = option(REQUIRED, "A trained classifier, whose probabilities are learned too.")
+    temperature: float = option(2.0, "Flattens both models' probabilities.", exclusiveMinimum=0)
+    weight: float = option(
+        0.5, "The teacher's share of the loss; the labels have the rest.", minimum=0, maximum=1
+    )
+    data_path: str | None = option(None, "More texts, without labels, for the teacher to label.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledOptions(ModelOptions):
     num_labels: int | None = option(
         None, "The number of classes; whole-number labels are then ids. Unset: as found.", minimum=2
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierOptions(LabelledOptions):
+    teacher: Teacher | None = option(None, "Distil another model into this one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationOptions(ClassifierOptions):
     train_shared_stack: bool = option(
         True, "Two-stack ERNIE 3.0: false freezes the embeddings, the shared stack and the bridge."
     )
@@ -108,6 +129,83 @@ class ClassificationOptions(ModelOptions):
     )
     num_shared_layers: int | None = option(
         None, "Two-stack ERNIE 3.0: if set, this many of them must be shared.", minimum=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiLabelOptions(ClassificationOptions):
+    reader_type, several_labels = "MultiLabelReader", True
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchingOptions(ClassificationOptions):
+    reader_type = "PairReader"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerMatchingOptions(ClassifierOptions):
+    reader_type, in_transformers = "TowerReader", False
+
+    hid_dim: int = option(128, "The width of the head's first layer.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingOptions(LabelledOptions):
+    reader_type, in_transformers = "RankingReader", False
+
+    margin: float = option(
+        0.2, "How far the better text's cosine should lead.", exclusiveMinimum=0, maximum=2
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggingOptions(LabelledOptions):
+    reader_type = "TaggingReader"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractionOptions(LabelledOptions):
+    reader_type, in_transformers = "ExtractionReader", False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordsOptimization(Optimization):
+    learning_rate: float = option(1e-3, "AdamW's peak rate.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordsOptions(LabelledOptions):
+    network_kind, in_transformers = "words", False
+
+    optimization: WordsOptimization = option(WordsOptimization, "The optimiser and its schedule.")
+    emb_dim: int = option(128, "The width of a word's vector.", minimum=1)
+    hid_dim: int = option(128, "The width of the head's first layer.", minimum=1)
+    max_words: int = option(
+        50000, "Without a `vocab_path`: how many of the data's words to know.", minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BagOfWordsOptions(WordsOptions, ClassifierOptions):
+    hid_dim2: int = option(96, "The width of the head's second layer.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextCnnOptions(BagOfWordsOptions):
+    filter_sizes: list[int] = option(
+        lambda: [3],
+        "For each group of filters, how many words in a row it sees.",
+        minItems=1,
+        items={"type": "integer", "minimum": 1, "maximum": 64},
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BagOfWordsRankingOptions(WordsOptions):
+    reader_type = "RankingReader"
+
+    margin: float = option(
+        0.1, "How far the better text's cosine should lead.", exclusiveMinimum=0, maximum=2
     )
 
 
@@ -219,5 +317,8 @@ class DpoOptions(LanguageOptions):
 
 # What describes one run, and so does not travel with a trained model.
 LOCAL_KEYS = frozenset(
-    {"pretrained", "config_path", "dropout", "optimization", "num_layers", "num_shared_layers"}
+    {
+        *("pretrained", "config_path", "dropout", "optimization", "teacher"),
+        *("num_layers", "num_shared_layers"),
+    }
 )

@@ -32,9 +32,14 @@ class Tokens:
 
 
 def packed_tokens(batch: Examples) -> Tokens:
-    arrays = batch["input_ids"], batch["token_type_ids"], positions(batch.lengths)
+    lengths = batch.sequence_lengths.astype("int64")
+    arrays = batch["input_ids"], batch["token_type_ids"], positions(lengths)
     ids, type_ids, places = (paddle.to_tensor(array, "int64") for array in arrays)
-    return Tokens(ids, type_ids, places, Packed(batch.lengths))
+    return Tokens(ids, type_ids, places, Packed(lengths))
+
+
+def padded_batch(batch: Examples) -> Tokens:
+    return padded_tokens(*map(paddle.to_tensor, batch.padded(pad_id=0).values()))
 
 
 def padded_tokens(ids: Tensor, type_ids: Tensor, mask: Tensor) -> Tokens:

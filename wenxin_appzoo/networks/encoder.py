@@ -8,7 +8,15 @@ from paddle import Tensor, nn
 
 from wenxin_appzoo.kernels.attention import Layout
 from wenxin_appzoo.kernels.heads import Heads
-from wenxin_appzoo.networks.blocks import ACTIVATIONS, Dropout, Linear, Norm, Tokens, embedding
+from wenxin_appzoo.networks.blocks import (
+    ACTIVATIONS,
+    Dropout,
+    Linear,
+    Norm,
+    Tokens,
+    embedding,
+    packed_tokens,
+)
 from wenxin_appzoo.networks.encoder_config import EncoderConfig, TwoStackConfig
 
 
@@ -17,6 +25,8 @@ class Encoder(nn.Layer):
 
     `blocks` holds the blocks of both stacks, the first `shared_depth` being the shared ones.
     """
+
+    arrange = staticmethod(packed_tokens)
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -65,6 +75,7 @@ class Embeddings(nn.Layer):
         table = partial(embedding, width=config.hidden_size, std=config.initializer_range)
         self.word = table(config.vocab_size)
         self.position = table(config.max_position_embeddings)
+        self.position_offset = config.position_offset
         self.segment = table(config.type_vocab_size) if config.type_vocab_size else None
         self.task = table(config.task_type_vocab_size) if config.task_type_vocab_size else None
         self.norm = Norm(config.hidden_size, config.layer_norm_eps) if normed else None
@@ -74,7 +85,10 @@ class Embeddings(nn.Layer):
         ids = tokens.ids
         if self.segment is None and not paddle.in_dynamic_mode():
             ids = ids + 0 * tokens.type_ids  # Paddle will not save a graph with an unused input.
-        hidden = self.word(ids) + self.position(tokens.positions)
+        places = (
+            tokens.positions + self.position_offset if self.position_offset else tokens.positions
+        )
+        hidden = self.word(ids) + self.position(places)
         if self.segment is not None:
             hidden = hidden + self.segment(tokens.type_ids)
         if self.task is not None:

@@ -1,17 +1,28 @@
 """The sizes of a BERT or ERNIE encoder, from Hugging Face's, PaddleNLP's or Wenxin's JSON."""
 
+import re
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
-from wenxin_appzoo.networks.encoder_names import ENCODER_NAMINGS, two_stack_namings
+from wenxin_appzoo.networks.encoder_names import ENCODER_NAMINGS, ROBERTA_NAMINGS, two_stack_namings
 from wenxin_appzoo.networks.naming import Naming
 
 _TWO_STACK_FAMILY = "ernie3"
 _TWO_STACK_KEYS = frozenset({"num_sharing_layers", "branch_hidden_size"})
-FAMILIES = ("bert", "ernie", "ernie_gram", "ernie-gram", "skep", _TWO_STACK_FAMILY)
+_XLM_R, _ERNIE_M = "xlm-roberta", "ernie_m"
+FAMILIES = (
+    "bert",
+    "ernie",
+    "ernie_gram",
+    "ernie-gram",
+    "skep",
+    _TWO_STACK_FAMILY,
+    _XLM_R,
+    _ERNIE_M,
+)
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _PER_STACK = ("hidden_size", "num_attention_heads", "intermediate_size", "hidden_act", *_DROPOUTS)
 _ACTIVATIONS = {
@@ -48,11 +59,19 @@ class EncoderConfig:
     classifier_dropout: float = 0.1
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
+    position_offset: int = 0  # XLM-R and ERNIE-M count positions from 2.
 
     @property
     def namings(self) -> tuple[Naming, ...]:
         """Hugging Face's comes first."""
-        return ENCODER_NAMINGS
+        return ROBERTA_NAMINGS if self.position_offset else ENCODER_NAMINGS
+
+    @property
+    def huggingface_class(self) -> str | None:
+        """The start of its classes' names in `transformers`, all of which embed segments."""
+        if not self.type_vocab_size or (self.position_offset and self.task_type_vocab_size):
+            return None
+        return "XLMRoberta" if self.position_offset else self.to_json()["model_type"].title()
 
     @property
     def output_size(self) -> int:
@@ -80,7 +99,10 @@ class EncoderConfig:
     def to_json(self) -> dict[str, Any]:
         has_tasks = self.task_type_vocab_size > 0
         family = "ernie" if has_tasks else "bert"
-        return {"model_type": family, "use_task_id": has_tasks, **asdict(self)}
+        values = {"model_type": family, "use_task_id": has_tasks, **asdict(self)}
+        if self.position_offset:  # `transformers` starts after the padding's id.
+            values |= {"model_type": _XLM_R, "pad_token_id": self.position_offset - 1}
+        return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +127,10 @@ class TwoStackConfig(EncoderConfig):
     @property
     def output_size(self) -> int:
         return self.branch_hidden_size
+
+    @property
+    def huggingface_class(self) -> None:
+        return None
 
     def of_block(self, index: int) -> EncoderConfig:
         if index < self.num_sharing_layers:
@@ -139,15 +165,24 @@ def _with_defaults(stated: dict[str, Any]) -> dict[str, Any]:
         # Wenxin's files name no family. Its norms, and PaddleNLP's for ERNIE-Gram, use 1e-5.
         "layer_norm_eps": 1e-5 if not family or "gram" in str(family).lower() else 1e-12,
         "classifier_dropout": stated.get("hidden_dropout_prob", 0.1) if family else 0.1,
+        **_usual_for(str(family), stated),
         **stated,
     }
     if "sent_type_vocab_size" in stated:
         values["type_vocab_size"] = stated["sent_type_vocab_size"]
-    if not stated.get("use_sent_id", True):
+    if not stated.get("use_sent_id", True) or family == _ERNIE_M:  # Whose config lists a size.
         values["type_vocab_size"] = 0
     tasks = stated.get("task_type_vocab_size", 3)
     values["task_type_vocab_size"] = tasks if stated.get("use_task_id") else 0
     return values
+
+
+def _usual_for(family: str, stated: dict[str, Any]) -> dict[str, Any]:
+    if family == _XLM_R:
+        return {"position_offset": stated.get("pad_token_id", 1) + 1}
+    if family == _ERNIE_M or re.match("ErnieM[A-Z]", family):
+        return {"position_offset": 2, "type_vocab_size": 0, "layer_norm_eps": 1e-5}
+    return {}
 
 
 def _two_stacks(values: dict[str, Any], path: Path) -> EncoderConfig:

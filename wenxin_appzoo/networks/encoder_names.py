@@ -87,6 +87,19 @@ ENCODER_NAMINGS = (
     _WENXIN,
 )
 
+_ROBERTA = replace(HUGGING_FACE, prefixes=("roberta.", ""))
+ROBERTA_NAMINGS = (
+    replace(  # Its classifier of texts has the pooler in the head.
+        _ROBERTA,
+        body={ours: theirs for ours, theirs in _ROBERTA.body.items() if ours != "pooler"},
+        heads={"pooler": ("classifier.dense",), "classifier": ("classifier.out_proj",)},
+    ),
+    _ROBERTA,
+    replace(_PADDLE_NLP, prefixes=("ernie_m.", "")),
+    _WENXIN_CHECKPOINT,
+    _WENXIN,
+)
+
 
 def two_stack_namings(shared_blocks: int) -> tuple[Naming, ...]:
     """Only Wenxin stores this network. Hugging Face's names are for `lora.targets` alone."""

@@ -1,10 +1,11 @@
 """What `wenxin check` shows about data: everything that can be known without the weights."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from itertools import groupby, islice, repeat
+from itertools import chain, groupby, islice, repeat
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class Split:
         _, first, group = np.unique(self.keys, return_index=True, return_inverse=True)
         return first[group]
 
+    def answers(self, assets: Assets) -> list[list[str]]:
+        return list(self.reader.answers(self.examples, assets))
+
     def places(self, rows: np.ndarray) -> list[str]:
         wanted = set(rows.tolist())
         records = islice(enumerate(self.reader.used_records()), max(wanted, default=-1) + 1)
@@ -56,7 +60,7 @@ def describe(splits: Mapping[str, Split], assets: Assets) -> str:
                 *_counts(split),
                 *_picture_counts(split, assets),
                 *_labels(split, assets),
-                *_repeats(split),
+                *_repeats(split, assets),
             ]
             if name in ("dev_reader", "test_reader") and "train_reader" in splits:
                 facts.append(("Also in train", _shared(split, splits["train_reader"])))
@@ -99,19 +103,20 @@ def _picture_counts(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
 
 
 def _labels(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
-    if "label" in split.examples.names:
-        counts = np.bincount(split.examples["label"], minlength=len(assets.labels)).tolist()
-        named = zip(assets.labels.names, counts, strict=True)
-        yield "Labels", ", ".join(f"{name} {_share(n, len(split.examples))}" for name, n in named)
+    if answers := split.answers(assets):
+        counts = Counter(chain.from_iterable(answers))
+        names = assets.labels.names if "label" in split.examples.names else sorted(counts)
+        total = len(answers) if "label" in split.examples.names else counts.total()
+        yield "Labels", ", ".join(f"{name} {_share(counts[name], total)}" for name in names)
 
 
-def _repeats(split: Split) -> Iterator[tuple[str, str]]:
+def _repeats(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
     first = split.first_alike
     repeats = np.flatnonzero(first != np.arange(len(first)))
     yield "Duplicates", _with_places(split, repeats, split, first[repeats])
-    if "label" in split.examples.names:
-        labels = split.examples["label"]
-        conflicts = np.flatnonzero(labels != labels[first])
+    if answers := split.answers(assets):
+        differ = [sorted(answers[row]) != sorted(answers[first[row]]) for row in repeats]
+        conflicts = repeats[np.array(differ, bool)]
         yield "Conflicting labels", _with_places(split, conflicts, split, first[conflicts])
     elif "parts" in split.examples.names:
         reversed_rows, earlier = _reversed_pairs(split.examples)
@@ -156,9 +161,8 @@ def _examples(split: Split, assets: Assets) -> Iterator[str]:
         text = (
             _marked(example, assets) if learns else _shown(readable(example["input_ids"], assets))
         )
-        label = (
-            f"  ->  {assets.labels.names[example['label'][0]]}" if "label" in example.names else ""
-        )
+        answers = split.reader.answers(example, assets)
+        label = "".join(f"  ->  {_shown(', '.join(names)) or 'none'}" for names in answers)
         yield f"    {place}: {text}{label}"
 
 

@@ -43,8 +43,9 @@ class Client:
                     for choice in chunk["choices"]:
                         yield choice["delta"].get("content") or ""
 
-    def classify(self, item: str | list[str]) -> dict[str, Any]:
-        with self._call("POST", "classify", {"input": [item]}) as response:
+    def predict(self, item: str | list[str]) -> dict[str, Any]:
+        """Our own servers name their route as their task."""
+        with self._call("POST", self.card["task"], {"input": [item]}) as response:
             return json.loads(response.read())["data"][0]
 
     @contextmanager

@@ -99,10 +99,8 @@ class ClassificationService(Service):
     def __init__(self, name: str, model: Inference, limits: Limits) -> None:
         super().__init__(name, ClassificationEngine(model, limits))
         self._model, self._labels = model, getattr(model, "labels", [])
-        self.handlers = {"/v1/classify": self._classify}
-        stated = getattr(model.reader.options, "fields", None)  # Another tool's model has none.
-        texts = len(getattr(model.reader, "texts", ())) if stated else None
-        self.facts = {"task": "classify", "labels": self._labels, "texts": texts}
+        self.handlers = {f"/v1/{model.task}": self._classify}
+        self.facts = {"task": model.task, "labels": self._labels, "texts": model.reader.text_count}
 
     async def _classify(self, exchange: Exchange, content: bytes) -> Json:
         body = self._parse(ClassifyBody, content)

@@ -54,7 +54,7 @@ class TrainerOptions(TypedOptions):
     )
     best_metric: str | None = option(
         None,
-        "The dev metric of the best checkpoint. Unset: a classifier's `acc`, else `loss`.",
+        "The dev metric of the best checkpoint. Unset: the task's own, such as `acc` or `f1`.",
     )
     early_stopping_patience: int | None = option(
         None, "Stop after this many dev evaluations in a row without a new best.", minimum=1

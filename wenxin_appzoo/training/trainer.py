@@ -294,6 +294,7 @@ class Trainer(Registrable):
 
     def _course(self) -> dict[str, Any]:
         data = {"training data": "train", "dev data": "dev"}
+        teacher = getattr(self.model.options, "teacher", None)
         return {
             **{name: self._fingerprints.get(phase) for name, phase in data.items()},
             **self._starting_weights(),
@@ -304,6 +305,7 @@ class Trainer(Registrable):
             "dropout": self.model.options.dropout,
             **{key: value for key, value in self.model.settings().items() if key != "num_labels"},
             **asdict(self.optimization),
+            "teacher": teacher and [teacher.temperature, teacher.weight],
         }
 
     def _starting_weights(self) -> dict[str, str | None]:

@@ -12,7 +12,7 @@ _REFUSED = {
     "extends": "it would bring in a config that is not shown",
     "collie": "it can bring in configs that are not shown",
 }
-_NEVER_PATHS = (".config.delimiter", ".config.sheet", ".config.columns")
+_NEVER_PATHS = (".config.delimiter", ".config.sheet", ".config.columns", ".split_char")
 
 
 def confine(config: dict[str, Any], workspace: Workspace) -> None:

@@ -8,6 +8,7 @@ import gradio as gr
 
 from wenxin_appzoo.common.config.sources import read_document
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.models_hub.catalog import CATALOG, Repository
 from wenxin_appzoo.webui.confinement import confine
 from wenxin_appzoo.webui.language import Translate
@@ -36,15 +37,15 @@ class Form:
         self._workspace, self._t = workspace, t
         self.fields: dict[str, Any] = {}
         self.rest = gr.Textbox("{}", visible=False)  # In the page, so it outlives a restart.
-        tasks = [t("Text classification"), t("Chat (SFT)"), t("Preferences (DPO)")]
-        self.task = gr.Radio(list(zip(tasks, EXAMPLES, strict=True)), label=t("1. Task"))
+        names = _task_names(t)
+        self.task = gr.Radio([(names[model], model) for model in EXAMPLES], label=t("1. Task"))
         self.fields[PRETRAINED] = gr.Dropdown(
             label=t("2. Model"),
             info=t("Pick one, or type a Hugging Face name. It is downloaded at its first use."),
             allow_custom_value=True,
         )
         with gr.Row():
-            about = t("A table with the columns text and label, or conversations as JSON Lines.")
+            about = t("A table or JSON Lines. “Check the data” shows how the task reads it.")
             self._add_data(TRAIN_DATA, t("3. Training data"), about, t("Upload training data"))
             about = t("Optional. Rows that are not trained on, to score the model with.")
             self._add_data(DEV_DATA, t("Dev data"), about, t("Upload dev data"))
@@ -79,7 +80,9 @@ class Form:
     def example(self, task: str = "Classification") -> dict[Any, Any]:
         """A task's form starts as its example, which runs as it is."""
         draft, folder = Draft.of(read_document(EXAMPLES[task])), EXAMPLES[task].parents[1]
-        for key in (TRAIN_DATA, DEV_DATA):
+        draft.rest.pop("inference", None)  # Here, a model is tried on a page of its own.
+        draft.rest.get("dataset_reader", {}).pop("predict_reader", None)
+        for key in filter(draft.texts.get, (TRAIN_DATA, DEV_DATA)):
             sample = folder / draft.texts[key]
             name = f"{task.lower()}_{sample.name}"
             draft.texts[key] = self._workspace.add_data(sample, name, SAMPLES)
@@ -99,14 +102,16 @@ class Form:
 
     def _show(self, draft: Draft) -> dict[Any, Any]:
         files, workspace = self._workspace.data_files(), self._workspace
+        kind = MODELS.options_of(draft.task).network_kind
         published = [
             entry.source.repo if isinstance(entry.source, Repository) else entry.name
             for entry in CATALOG
-            if entry.source and entry.is_decoder == (draft.task != "Classification")
+            if entry.source and entry.is_decoder == (kind == "decoder")
         ]
         changes: dict[str, dict[str, Any]] = {
             PRETRAINED: {
-                "choices": workspace.local_models() + workspace.trained_models() + published
+                "choices": workspace.local_models() + workspace.trained_models() + published,
+                "visible": kind != "words",
             },
             TRAIN_DATA: {"choices": files},
             DEV_DATA: {"choices": [(self._t("none"), ""), *files]},
@@ -121,7 +126,8 @@ class Form:
             for key, control in self.fields.items()
         }
         rest = json.dumps(draft.rest)
-        return {self.task: draft.task, self.lora: draft.lora, self.rest: rest, **shown}
+        lora = gr.update(value=draft.lora, visible=kind != "words")
+        return {self.task: draft.task, self.lora: lora, self.rest: rest, **shown}
 
     def _hints(self, setting: Setting, schema: dict[str, Any]) -> dict[str, Any]:
         default, info = as_text(schema.get("default")), self._t(schema["description"])
@@ -147,6 +153,24 @@ class Form:
             return gr.update(choices=none + self._workspace.data_files(), value=name)
 
         button.upload(explained(keep), button, self.fields[key])
+
+
+def _task_names(t: Translate) -> dict[str, str]:
+    return {
+        "Classification": t("Text classification"),
+        "MultiLabel": t("Several labels"),
+        "BagOfWords": t("Classify: bag of words"),
+        "TextCnn": t("Classify: CNN"),
+        "Matching": t("Text matching"),
+        "TowerMatching": t("Match: two towers"),
+        "Ranking": t("Match: ranking"),
+        "BagOfWordsRanking": t("Match: bag of words"),
+        "Tagging": t("Sequence labelling"),
+        "Extraction": t("Information extraction"),
+        "Sft": t("Chat (SFT)"),
+        "Dpo": t("Preferences (DPO)"),
+        "Pretrain": t("Pretraining"),
+    }
 
 
 def _without_sample_dev(train: str | None, dev: str | None) -> Any:

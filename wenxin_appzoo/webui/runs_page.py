@@ -15,6 +15,8 @@ from wenxin_appzoo.webui.runs import Run
 from wenxin_appzoo.webui.widgets import QUIETLY, console, explained, panel
 from wenxin_appzoo.webui.workspace import Workspace
 
+_IN_STATUS = ("step", "epoch", "loss", "acc", "auc", "f1")
+
 
 def state_names(t: Translate) -> dict[str, str]:
     return {
@@ -106,9 +108,7 @@ class RunsPage:
             status.append(reason if found else self._t("The log has the cause."))
         for phase in ("train", "dev"):
             if event := next((e for e in reversed(events) if e["phase"] == phase), None):
-                keys = [
-                    key for key in ("step", "epoch", "loss", "acc") if event.get(key) is not None
-                ]
+                keys = [key for key in _IN_STATUS if event.get(key) is not None]
                 status.append(f"{phase}: " + ", ".join(f"{k} {round(event[k], 3)}" for k in keys))
         losses = curves_of(events).get("loss")
         has_report = (run.folder / REPORT_PAGE).exists()

@@ -127,9 +127,9 @@ def _leaves(key: str, schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def _task_of(config: Config) -> str:
-    stated = _at(config, "model.type"), _at(config, "dataset_reader.train_reader.type")
-    fitting = (t for t in EXAMPLES if t in stated or MODELS.options_of(t).reader_type in stated)
-    return next(fitting, MODELS.default)
+    model, reader = _at(config, "model.type"), _at(config, "dataset_reader.train_reader.type")
+    by_reader = (task for task in EXAMPLES if MODELS.options_of(task).reader_type == reader)
+    return model if model in list(EXAMPLES) else next(by_reader, MODELS.default)
 
 
 def _at(config: Any, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""Classifying with a model, or talking to it."""
+"""Predicting with a model, or talking to it."""
 
 import html
 from collections.abc import Iterator
@@ -38,7 +38,8 @@ class TryPage:
 
         self.views = [
             *(self._status, self._loaded, self._classifier, self._talker),
-            *(self._second, self._classes, self._messages, self._chat, self._pictures),
+            *(self._second, self._classes, self._found, self._asking),
+            *(self._messages, self._chat, self._pictures),
         ]
         tab.select(self.select, self.model, self.model, **QUIETLY)
         loading.click(self.load, self.model, self.views, **QUIETLY)
@@ -58,11 +59,15 @@ class TryPage:
         except UserError as error:
             yield self._blank(str(error))
             return
-        panel = self._classifier if client.card["task"] == "classify" else self._talker
+        task = client.card["task"]
+        panel = self._talker if task == "generate" else self._classifier
         yield {
             self._status: f"$ {command}",
             self._loaded: model,
             self._second: gr.update(visible=client.card.get("texts") != 1),
+            self._asking: self._t("Classify") if task == "classify" else self._t("Find"),
+            self._classes: gr.update(visible=task == "classify"),
+            self._found: gr.update(visible=task != "classify"),
             self._pictures: gr.update(visible=client.card.get("sees", False)),
             panel: gr.update(visible=True),
         }
@@ -74,7 +79,7 @@ class TryPage:
     def _blank(self, status: str) -> dict[Any, Any]:
         hidden = {panel: gr.update(visible=False) for panel in (self._classifier, self._talker)}
         forgotten = dict.fromkeys((self._loaded, self._classes, self._pictures))
-        emptied = {self._second: "", self._messages: [], self._chat: []}
+        emptied = {self._second: "", self._found: "", self._messages: [], self._chat: []}
         return {self._status: status, **hidden, **forgotten, **emptied}
 
     def _add_classifier(self) -> None:
@@ -83,21 +88,25 @@ class TryPage:
             with gr.Column():
                 first = gr.Textbox(label=t("Text"), max_lines=10)
                 self._second = gr.Textbox(label=t("Second text of the pair"), max_lines=10)
-                asking = gr.Button(t("Classify"), variant="primary")
+                self._asking = gr.Button(t("Classify"), variant="primary")
             self._classes = gr.Label(label=t("Prediction"), num_top_classes=10, elem_id="classes")
+            self._found = console(t("Found in the text"), 12)
         gr.on(
-            [asking.click, first.submit, self._second.submit],
+            [self._asking.click, first.submit, self._second.submit],
             explained(self._classify),
             [self._loaded, first, self._second],
-            self._classes,
+            [self._classes, self._found],
         )
 
-    def _classify(self, model: str | None, first: str, second: str | None) -> dict[str, float]:
+    def _classify(self, model: str | None, first: str, second: str | None) -> dict[Any, Any]:
         client = self._trial.client(model)
-        row = client.classify([first, second] if second else first)
+        row = client.predict([first, second] if second else first)
         if row["truncated"]:
             gr.Warning(self._t("The text is longer than the model reads, and was cut."))
-        return dict(zip(map(str, client.card["labels"]), row["probabilities"], strict=True))
+        if "probabilities" not in row:
+            return {self._found: "\n".join(_findings(row)) or self._t("none")}
+        names = map(str, client.card["labels"])
+        return {self._classes: dict(zip(names, row["probabilities"], strict=True))}
 
     def _add_chat(self) -> None:
         t = self._t
@@ -146,6 +155,13 @@ class TryPage:
             turns = [*asked, _message("assistant", reply, [])]
             yield turns, _with("shown", turns), *boxes
             boxes = gr.skip(), gr.skip()
+
+
+def _findings(row: dict[str, Any]) -> Iterator[str]:
+    for entity in row.get("entities", ()):
+        yield "{label}: {text}  [{start}, {end})".format(**entity)
+    for triple in row.get("spo_list", ()):
+        yield "{subject_text} → {predicate} → {object_text}".format(**triple)
 
 
 def _message(role: str, text: str, attached: list[Attachment]) -> dict[str, Any]:

@@ -15,14 +15,32 @@ from wenxin_appzoo.checkpoints.manifest import MANIFEST_FILE
 from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, saved_steps
 from wenxin_appzoo.common.errors import UserError
 
-DATA_SUFFIXES = (".tsv", ".csv", ".txt", ".xlsx", ".json", ".jsonl", ".gz")
+DATA_SUFFIXES = (".tsv", ".csv", ".txt", ".xlsx", ".json", ".jsonl", ".conll", ".gz")
 SAMPLES = "data/samples/"
 TASKS = Path(tasks.__file__).parent
 # For each Model, the example that its form starts from.
 EXAMPLES = {
-    "Classification": TASKS / "text_classification/examples/sentiment.json",
-    "Sft": TASKS / "sft/examples/sft.json",
-    "Dpo": TASKS / "dpo/examples/dpo.json",
+    model: TASKS / task / "examples" / f"{name}.json"
+    for task, names in {
+        "text_classification": {
+            "Classification": "sentiment",
+            "MultiLabel": "topics",
+            "BagOfWords": "bag_of_words",
+            "TextCnn": "cnn",
+        },
+        "text_matching": {
+            "Matching": "joined",
+            "TowerMatching": "towers",
+            "Ranking": "ranking",
+            "BagOfWordsRanking": "bag_of_words",
+        },
+        "sequence_labeling": {"Tagging": "entities"},
+        "information_extraction": {"Extraction": "relations"},
+        "sft": {"Sft": "sft"},
+        "dpo": {"Dpo": "dpo"},
+        "pretraining": {"Pretrain": "continue_on_text"},
+    }.items()
+    for model, name in names.items()
 }
 _RUN_NAME = re.compile(r"\w[\w-]{0,63}")
 

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import tokenizers
-
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.tokenizers import engines, spm
 from wenxin_appzoo.data.tokenizers.settings import add_tokens, read_settings
@@ -21,19 +19,27 @@ def has_tokenizer(folder: Path) -> bool:
     return _find(folder) is not None
 
 
-def read_tokenizer(path: Path, *, do_lower_case: bool | None = None) -> Tokenizer:
+def read_tokenizer(
+    path: Path, *, do_lower_case: bool | None = None, pieces: Path | None = None
+) -> Tokenizer:
     """Read a model folder, or one tokenizer file in it.
 
-    `do_lower_case` overrides what the files say. A vocab.txt on its own lower-cases.
+    `do_lower_case` overrides what the files say. A vocab.txt on its own lower-cases. `pieces` is
+    the SentencePiece model for a vocabulary that only lists them, if it is not in that folder.
     """
-    file = _choose(path)
+    file, listing = _choose(path), None
+    if pieces or (file.suffix not in _READERS and _lists_sentencepieces(file)):
+        file, listing = _model_for(file, pieces), file
     try:
-        settings = read_settings(file.parent)
+        settings = read_settings((listing or file).parent)
         if do_lower_case is not None:
             settings["do_lower_case"] = do_lower_case
-        engine = _READERS.get(file.suffix, engines.from_vocab)(file, settings)
+        if listing:
+            engine = spm.from_listing(file, listing, settings, as_wenxin=pieces is not None)
+        else:
+            engine = _READERS.get(file.suffix, engines.from_vocab)(file, settings)
         settings = add_tokens(engine, settings, file.parent)
-        if file.suffix == ".model":
+        if listing or file.suffix == ".model":
             spm.lay_out(engine, file, settings)
         tokenizer = Tokenizer(engine, settings)
     except (UserError, KeyboardInterrupt, SystemExit, MemoryError, ImportError):
@@ -43,7 +49,7 @@ def read_tokenizer(path: Path, *, do_lower_case: bool | None = None) -> Tokenize
             f"{file}, or a tokenizer file beside it, cannot be used: {error}. "
             "Copy or download the model's tokenizer files again."
         ) from error
-    if do_lower_case not in (None, _lower_cases(engine)):
+    if do_lower_case not in (None, tokenizer.lowers):
         raise UserError(
             f"{file}: do_lower_case cannot be {str(do_lower_case).lower()}, because only BERT-style"
             " tokenizers have that switch. Leave do_lower_case out."
@@ -60,14 +66,20 @@ def _choose(path: Path) -> Path:
             f"{path} has no tokenizer.json, SentencePiece model or single vocab.txt. "
             "Copy in the one that came with the model, or give the path of the file."
         )
-    if file.suffix in _READERS or not _lists_sentencepieces(file):
-        return file
-    # ERNIE-M ships such a list. Read as WordPiece, it would give wrong ids without a word.
-    if model := _find(file.parent, _SENTENCEPIECE):
-        return model
+    return file
+
+
+def _model_for(listing: Path, stated: Path | None) -> Path:
+    """ERNIE-M ships such a list. Read as WordPiece, it would give wrong ids without a word."""
+    if stated and stated.is_file():
+        return stated
+    if not stated and (beside := _find(listing.parent, _SENTENCEPIECE)):
+        return beside
     raise UserError(
-        f"{file} lists the pieces of a SentencePiece model, and cannot encode without it. "
-        "Put the model's sentencepiece.bpe.model or tokenizer.json in the same folder."
+        f"{listing} lists the pieces of a SentencePiece model, and cannot encode without it. "
+        + (f"{stated} is no file. " if stated else "")
+        + "Put the model's sentencepiece.bpe.model or tokenizer.json in the same folder, or name "
+        "the former in config.spm_model_file."
     )
 
 
@@ -84,7 +96,3 @@ def _lists_sentencepieces(vocab: Path) -> bool:
     tokens = read_vocab(vocab).values()
     starts = sum(token.startswith(spm.SPACE) and token != spm.SPACE for token in tokens)
     return starts > sum(token.startswith("##") for token in tokens)
-
-
-def _lower_cases(engine: tokenizers.Tokenizer) -> bool:
-    return engine.normalizer is not None and "a" in engine.normalizer.normalize_str("A")

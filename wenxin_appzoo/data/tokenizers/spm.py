@@ -14,8 +14,11 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.tokenizers.engines import with_true_offsets
 from wenxin_appzoo.data.tokenizers.settings import Settings
+from wenxin_appzoo.data.tokenizers.vocab import read_vocab
 
 SPACE = "▁"
+_ROLES = ("cls", "pad", "sep", "unk", "mask")
+_WENXINS_MARKS = {"[“”]": '"', "[‘’]": "'", "—": "-"}
 _FAIRSEQ_CLASSES = ("XLMRoberta", "ErnieM")
 _PLAIN_CLASSES = ("Llama", "Ernie4_5", "ErnieBot", "PreTrained", "Tokenizers", "SentencePiece")
 
@@ -46,6 +49,28 @@ def from_sentencepiece(path: Path, settings: Settings) -> tokenizers.Tokenizer:
     engine = tokenizers.Tokenizer(_model(proto.trainer_spec, pieces, unk, bool(whole)))
     _handle_text(engine, proto.normalizer_spec, whole, settings)
     engine.add_special_tokens(special)
+    return engine
+
+
+def from_listing(
+    path: Path, listing: Path, settings: Settings, *, as_wenxin: bool
+) -> tokenizers.Tokenizer:
+    """ERNIE-M's vocabulary names the special tokens, and must number the pieces as XLM-R does."""
+    listed = read_vocab(listing)
+    if [listed.get(index) for index in range(4)] == ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]:
+        settings["tokenizer_class"] = "ErnieMTokenizer"
+        settings |= {f"{role}_token": f"[{role.upper()}]" for role in _ROLES}
+    engine = from_sentencepiece(path, settings)
+    found = {index: engine.token_to_id(piece) for index, piece in listed.items()}
+    moved = [index for index, own in found.items() if own not in (None, index)]
+    if moved or 2 * list(found.values()).count(None) > len(found):
+        raise UserError(
+            f"{listing} does not list the pieces of {path} in their order. Use the two files that "
+            "came with the model."
+        )
+    if as_wenxin:
+        plain = [normalizers.Replace(Regex(marks), by) for marks, by in _WENXINS_MARKS.items()]
+        engine.normalizer = normalizers.Sequence([*plain, engine.normalizer])
     return engine
 
 

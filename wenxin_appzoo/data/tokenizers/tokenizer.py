@@ -41,6 +41,11 @@ class Tokenizer:
         """Each text in full. With `special`, also the tokens that `wrap` would add."""
         return [row.ids for row in _encode(self._engine.encode_batch_fast, texts, special)]
 
+    @property
+    def lowers(self) -> bool:
+        normalizer = self._engine.normalizer
+        return normalizer is not None and "a" in normalizer.normalize_str("A")
+
     def special_count(self, pair: bool) -> int:
         """How many tokens `wrap` adds."""
         return len(self._layouts[pair].special_ids)

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Literal
 
 from wenxin_appzoo.adapters.options import Lora
-from wenxin_appzoo.networks.families import NetworkConfig
+from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.encoder_config import EncoderConfig
 from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.quantization.options import Quantization
@@ -18,7 +19,7 @@ Kernels = Literal["compiled", "fused", "reference"]
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    network: NetworkConfig
+    network: EncoderConfig | DecoderConfig
     lora: Lora | None
     quantization: Quantization | None
     frozen_shared_stack: bool

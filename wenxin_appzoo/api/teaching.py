@@ -1,0 +1,128 @@
+"""Distillation: what a trained model says of each training row, as a column for the student."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from wenxin_appzoo.api.prediction import Prediction, prepare_model
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.registry import MODELS
+from wenxin_appzoo.common.workers import in_chunks
+from wenxin_appzoo.config import Config
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.cache import cached, content_digest, key_of
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.data.tables import data_exists, is_empty
+
+if TYPE_CHECKING:
+    from wenxin_appzoo.api.inputs import Inputs
+
+_KEY = "model.teacher.path"
+_ROWS_AT_ONCE = 512
+_FILE = "teacher.npy"
+
+
+def unlabelled_reader(config: Config, model: Any, train: Reader) -> Reader | None:
+    """For the texts that only the teacher labels. They are read as rows to predict are."""
+    teacher = getattr(model, "teacher", None)
+    if teacher is None or teacher.data_path is None:
+        return None
+    if not data_exists(teacher.data_path):
+        raise config.error("model.teacher.data_path", f"'{teacher.data_path}' does not exist.")
+    own_layout: dict[str, Any] = {"header": None, "columns": {}, "skip_lines": 0, "delimiter": None}
+    options = replace(
+        train.options,
+        config=replace(train.options.config, data_path=teacher.data_path, **own_layout),
+        fields=[field.options for field in train.fields.values()],  # type: ignore[attr-defined]
+    )
+    return type(train)(options, "predict_reader")
+
+
+def open_teacher(config: Config, model: Any, assets: Assets, *, weights: bool = True) -> Prediction:
+    settings = {key: getattr(config.trainer, key) for key in ("PADDLE_PLACE_TYPE", "thread_num")}
+    try:
+        teacher = prepare_model(model.teacher.path, 32, settings, weights=weights)
+    except UserError as error:
+        raise config.error(_KEY, str(error)) from None
+    if Path(config.trainer.output_path).resolve() in teacher.saved.folder.resolve().parents:
+        raise config.error("trainer.output_path", "holds the teacher. Choose another folder.")
+    ours, theirs = assets.labels, teacher.assets.labels
+    if set(ours.names) != set(theirs.names):
+        raise config.error(
+            _KEY,
+            f"the teacher's classes are {theirs or 'none'}, but the student's are {ours}. Train "
+            "both on the same classes, or list them in config.label_map.",
+        )
+    kind = teacher.saved.described.model["type"]
+    if kind in MODELS.names and MODELS.options_of(kind).several_labels != model.several_labels:
+        raise config.error(_KEY, f"a {kind} cannot teach a {model.type}: only one is multi-label.")
+    return teacher
+
+
+def with_teacher(config: Config, inputs: "Inputs", rows: Examples) -> Examples:
+    """The training rows and then the unlabelled ones, with the teacher's probabilities."""
+    teacher, readers = open_teacher(config, inputs.model, inputs.assets), [inputs.readers["train"]]
+    if inputs.unlabelled:
+        readers.append(inputs.unlabelled)
+        more = inputs.unlabelled.load(inputs.assets)
+        more = more.with_column("label", np.full((len(more), len(rows["label"]) // len(rows)), -1))
+        if missing := sorted(set(rows.names) - set(more.names)):
+            raise config.error("model.teacher.data_path", f"its rows would lack '{missing[0]}'.")
+        rows = Examples.joined([rows, more])
+
+    files = sorted(path for path in teacher.saved.folder.iterdir() if path.is_file())
+    weights = [content_digest(path) for path in files if path.suffix != ".json"]
+    order = [teacher.assets.labels.names.index(name) for name in inputs.assets.labels.names]
+
+    def write(folder: Path) -> None:
+        log.info(f"Asking the teacher, {teacher.saved.folder}, about {len(rows)} rows.")
+        np.save(folder / _FILE, _probabilities(config, teacher, readers, len(rows))[:, order])
+
+    key = key_of(
+        [weights, teacher.saved.described, order, rows.fingerprint(), _texts_digest(readers)]
+    )
+    chances = cached(key, write, lambda folder: np.load(folder / _FILE))
+    return rows.with_column("teacher", chances, mark=" ".join(weights))
+
+
+def _probabilities(
+    config: Config, teacher: Prediction, readers: list[Reader], total: int
+) -> np.ndarray:
+    inference, found = teacher.start(), []
+    with tqdm(total=total, unit="row", disable=None) as bar:
+        for items in in_chunks(chain.from_iterable(map(_items, readers)), _ROWS_AT_ONCE):
+            try:
+                predictions = inference.predict(items)
+            except UserError as error:
+                raise config.error(_KEY, f"the teacher cannot read these rows. {error}") from None
+            if "probabilities" not in predictions[0]:
+                raise config.error(_KEY, "this model gives no probabilities. Name a classifier.")
+            found.append(np.array([row["probabilities"] for row in predictions], np.float32))
+            bar.update(len(items))
+    return np.concatenate(found)
+
+
+def _items(reader: Any) -> Iterator[Any]:
+    """As `predict` takes them: a text, or a list of two."""
+    for record in reader.used_records():
+        texts = [
+            "" if is_empty(cell := record.values[name]) else str(cell) for name in reader.texts
+        ]
+        yield texts if len(texts) > 1 else texts[0]
+
+
+def _texts_digest(readers: list[Reader]) -> str:
+    """The teacher may tell texts apart that the student's tokens do not."""
+    digest = sha256()
+    for item in chain.from_iterable(map(_items, readers)):
+        digest.update(json.dumps(item).encode())
+    return digest.hexdigest()

@@ -1,0 +1,59 @@
+"""A model of words starts from no file: its vocabulary is named, or comes from the data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.config import Config
+from wenxin_appzoo.data.cache import cached_json
+from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.data.tokenizers import Tokenizer, TokenizerChoice
+from wenxin_appzoo.data.tokenizers.words import commonest_words, from_words
+from wenxin_appzoo.models_hub.fetch import fetch
+from wenxin_appzoo.networks.words_config import WordsConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Blank(SavedModel):
+    words: Tokenizer
+    choice: TokenizerChoice
+    width: int
+
+    @property
+    def network(self) -> WordsConfig:
+        return WordsConfig(vocab_size=self.words.vocab_size, hidden_size=self.width)
+
+    @property
+    def config_path(self) -> None:
+        return None
+
+    def tokenizer(self, choice: TokenizerChoice) -> Tokenizer:  # type: ignore[override]
+        if choice != self.choice and choice.vocab_path:
+            return choice.read(fetch(choice.vocab_path, weights=False))
+        if choice != self.choice:
+            choice.require_same(self.words, Path("this model"))
+        return self.words
+
+
+def blank_model(config: Config, model: Any, readers: list[Reader]) -> SavedModel:
+    """`readers` have the texts that it will train on, the first being the train_reader."""
+    choice = TokenizerChoice.of(readers[0].options.config)
+    if choice.vocab_path:
+        words = choice.read(fetch(choice.vocab_path, weights=False))
+    elif unusable := sorted(choice.stated().keys() & {"unk_token", "spm_model_file"}):
+        raise config.error(f"dataset_reader.train_reader.config.{unusable[0]}", "needs vocab_path.")
+    else:
+        rules = choice.split_char, choice.do_lower_case
+        key = readers[0].cache_key("words", model.max_words) if len(readers) == 1 else None
+        found = cached_json(key, lambda: commonest_words(_texts(readers), model.max_words, *rules))
+        words = from_words(found, *rules)
+    return _Blank(Path(), None, words=words, choice=choice, width=model.emb_dim)
+
+
+def _texts(readers: list[Reader]) -> Iterator[str]:
+    for reader in readers:
+        for record in reader.records():
+            names = getattr(reader, "texts", record.values)
+            yield from (str(record.values[name]) for name in names if name in record.values)

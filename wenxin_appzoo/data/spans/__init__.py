@@ -1,0 +1,1 @@
+"""Tasks whose answers are stretches of the text: tagging and extraction."""

@@ -1,0 +1,64 @@
+"""Tags such as `B-PER`, and the entities that a row of them marks."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+OUTSIDE = "O"
+# BIO and BIOES, with the other letters of BMES and BILOU.
+_PLACES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
+_PLACE_FIRST = re.compile(r"(?P<place>[BIMELSU])(?:[-_](?P<kind>.+))?")
+_PLACE_LAST = re.compile(r"(?P<kind>.+)[-_](?P<place>[BIMES])")
+
+
+class Entity(NamedTuple):
+    kind: str
+    start: int
+    end: int  # Excluded.
+
+
+class Scheme:
+    """What each tag means. One that names no place in an entity marks its word alone."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        pattern = max((_PLACE_FIRST, _PLACE_LAST), key=lambda p: _fitting(p, tags))
+        self._meanings = [_meaning(tag, pattern) for tag in tags]
+        self.kinds = list(dict.fromkeys(kind for _, kind in self._meanings if kind))
+
+    def continuation(self, tag: int) -> int | None:
+        """The tag for the later pieces of a word, if the scheme has one that fits them."""
+        place, kind = self._meanings[tag]
+        wanted = {"B": "I", "I": "I", OUTSIDE: OUTSIDE}.get(place), kind
+        return self._meanings.index(wanted) if wanted in self._meanings else None
+
+    def entities(self, tags: Iterable[int]) -> list[Entity]:
+        """As in CoNLL's scoring, a tag that continues nothing begins an entity."""
+        found: list[Entity] = []
+        open_kind = None
+        for index, (place, kind) in enumerate(self._meanings[tag] for tag in tags):
+            if place in ("I", "E") and kind == open_kind:
+                found[-1] = found[-1]._replace(end=index + 1)
+            elif place != OUTSIDE:
+                found.append(Entity(kind, index, index + 1))
+            open_kind = kind if place in ("B", "I") else None
+        return found
+
+
+scheme_of = lru_cache(Scheme)
+
+
+def looks_like_tag(text: str) -> bool:
+    return text == OUTSIDE or bool(_PLACE_FIRST.fullmatch(text) or _PLACE_LAST.fullmatch(text))
+
+
+def _fitting(pattern: re.Pattern[str], tags: Sequence[str]) -> int:
+    return sum(bool(pattern.fullmatch(tag)) for tag in tags)
+
+
+def _meaning(tag: str, pattern: re.Pattern[str]) -> tuple[str, str]:
+    if tag == OUTSIDE:
+        return OUTSIDE, ""
+    if match := pattern.fullmatch(tag):
+        return _PLACES[match["place"]], match["kind"] or "entity"
+    return "S", tag

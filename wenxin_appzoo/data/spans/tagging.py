@@ -1,0 +1,172 @@
+"""Rows of words, each with a tag."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from itertools import accumulate, chain, islice
+from typing import Any
+
+import numpy as np
+
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.registry import FIELDS
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.cache import cached_json
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.fields import ITEM_SEPARATOR, Field, TagField, items_of
+from wenxin_appzoo.data.label_map import read_label_map
+from wenxin_appzoo.data.labels import Labels, is_number
+from wenxin_appzoo.data.options import TagFieldOptions, TaggingReaderOptions, TextFieldOptions
+from wenxin_appzoo.data.reader import Reader, Record
+from wenxin_appzoo.data.spans.entities import OUTSIDE, scheme_of
+from wenxin_appzoo.data.spans.sequences import Span, lay_out
+from wenxin_appzoo.data.spans.tag_files import TagFiles
+from wenxin_appzoo.data.tables import is_empty
+
+UNTAGGED = -1
+_UNSPACED = "\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese and Japanese.
+_UNITS = {
+    "character": re.compile(rf"[^\s{ITEM_SEPARATOR}]"),
+    "word": re.compile(rf"(?:(?![{_UNSPACED}])[\w\u0300-\u036f])+|[^\s{ITEM_SEPARATOR}]"),
+}
+_ROWS_SAMPLED = 1000
+
+
+class TaggingReader(Reader):
+    """Each word is tokenised on its own, and raw text is first split as the training data was."""
+
+    Options = TaggingReaderOptions
+
+    def __init__(self, options: TaggingReaderOptions, name: str) -> None:
+        super().__init__(options, name)
+        self.config = options.config
+        usual = [
+            TextFieldOptions(type="TextField", name="text_a"),
+            TagFieldOptions(type="TagField", name="label"),
+        ]
+        self._files = TagFiles(options, self.predicting, lambda _: usual)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        fields = {spec.name: FIELDS.find(spec.type)(spec) for spec in self._files.fields}
+        if "text_a" not in fields or not (self.predicting or _holds_tags(fields.get("label"))):
+            raise UserError(
+                f"dataset_reader.{self.name}.fields needs a TextField called 'text_a' and a "
+                "TagField called 'label'."
+            )
+        return fields
+
+    @cached_property
+    def unit(self) -> str:
+        if self.config.unit or self.predicting:
+            return self.config.unit or "word"
+        words = []
+        for record in islice(self.records(), _ROWS_SAMPLED):
+            with suppress(ValueError):  # Loading reports bad rows, all at once.
+                words += items_of(record.values.get("text_a"))
+        return "character" if sum(len(word) > 1 for word in words) <= 0.02 * len(words) else "word"
+
+    @property
+    def max_seq_len(self) -> int:
+        own = getattr(self.fields["text_a"].options, "max_seq_len", None)
+        return self.config.max_seq_len or own or super().max_seq_len
+
+    def records(self) -> Iterator[Record]:
+        return self._files.records()
+
+    def record_of(self, item: Any) -> Record:
+        """A text, or a list of its words."""
+        return Record(dict(item) if isinstance(item, Mapping) else {"text_a": item})
+
+    def parse(self, record: Record, assets: Assets) -> tuple[str, list[Span], list[int] | None]:
+        cell = record.values.get("text_a", ValueError)
+        if cell is ValueError or isinstance(cell, bool | dict):
+            raise ValueError("'text_a' is missing, or is neither a text nor a list of words")
+        if self.predicting and not isinstance(cell, list | tuple):
+            text = "" if is_empty(cell) else str(cell)
+            text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+            return text, [match.span() for match in _UNITS[self.unit].finditer(text)], None
+        words, gap = items_of(cell), " " * (self.unit == "word")
+        starts = accumulate((len(word) + len(gap) for word in words), initial=0)
+        spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+        (text := gap.join(words)).encode()
+        return text, spans, None if self.predicting else self._tags(record, len(words), assets)
+
+    def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:
+        tokenizer, limit = assets.tokenizer, min(self.max_seq_len, assets.max_positions)
+        words = list({text[slice(*span)] for text, spans, _ in rows for span in spans})
+        stand_in = [tokenizer.pad_id if tokenizer.unk_id is None else tokenizer.unk_id]
+        known = {w: ids or stand_in for w, ids in zip(words, tokenizer.ids(words), strict=True)}
+        examples = []
+        for text, spans, tags in rows:
+            pieces = [known[text[slice(*span)]] for span in spans]
+            covered = [span for span, own in zip(spans, pieces, strict=True) for _ in own]
+            row = lay_out(text, list(chain.from_iterable(pieces)), covered, limit, assets)
+            places = row.pop("places")
+            self.report.truncated += len(places) < len(covered)
+            firsts = accumulate(map(len, pieces), initial=0)
+            row["word_places"] = [places[first] for first in firsts if first < len(places)]
+            row["word_spans"] = list(chain.from_iterable(spans))
+            if tags is not None:
+                by_token = np.full(len(row["input_ids"]), UNTAGGED)
+                by_token[places] = _of_pieces(tags, pieces, assets.labels)[: len(places)]
+                row |= {"tags": by_token, "word_tags": tags}
+            examples.append(row)
+        return examples
+
+    def answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        scheme = scheme_of(assets.labels.names)
+        for tags in examples.each("word_tags") if not self.predicting else ():
+            yield [entity.kind for entity in scheme.entities(tags)]
+
+    def find_labels(self, count: int | None, trained: Labels) -> Labels:
+        if self.config.label_map is not None:
+            return read_label_map(self.config.label_map)
+        return trained or Labels(tuple(cached_json(self.cache_key("tags"), self._survey)))
+
+    def parts(self) -> list[object]:
+        return [self, *self.fields.values()]
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        settings["config"]["unit"] = self.unit
+        return settings | {"fields": [asdict(field) for field in self.options.fields]}
+
+    def _tags(self, record: Record, words: int, assets: Assets) -> list[int]:
+        tags = self.fields["label"].parse(record.values["label"], assets)
+        if not words:
+            raise ValueError("'text_a' is empty")
+        if len(tags) != words:
+            raise ValueError(
+                f"{words} word(s) but {len(tags)} tag(s); give each word or character one tag, "
+                "and separate both with spaces"
+            )
+        return tags
+
+    def _survey(self) -> list[str]:
+        tags: set[str] = set()
+        for record in self.records():
+            with suppress(ValueError):
+                cells = (items_of(record.values.get(name)) for name in ("text_a", "label"))
+                tags.update([tag.strip() for _, tag in zip(*cells, strict=True)])
+        if len(tags) < 2 or all(map(is_number, tags)):
+            raise UserError(
+                f"{self.config.data_path}: found the tags {sorted(tags)[:12]}, but expected names "
+                "such as O, B-PER and I-PER, one for each word. If the data holds their ids, list "
+                "the names in config.label_map."
+            )
+        return sorted(filter(None, tags), key=lambda tag: (tag != OUTSIDE, tag[2:], tag))
+
+
+def _holds_tags(field: Field | None) -> bool:
+    return isinstance(field, TagField)
+
+
+def _of_pieces(tags: list[int], pieces: list[list[int]], labels: Labels) -> list[int]:
+    scheme, by_piece = scheme_of(labels.names), []
+    for tag, own in zip(tags, pieces, strict=True):
+        later = scheme.continuation(tag) if len(own) > 1 else None
+        by_piece += [tag, *[UNTAGGED if later is None else later] * (len(own) - 1)]
+    return by_piece

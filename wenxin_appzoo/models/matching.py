@@ -1,0 +1,114 @@
+"""Whether two texts match: read together, or each by the same encoder on its own."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.models.classification import Classification, Classifier
+from wenxin_appzoo.models.metrics import auc, best_threshold
+from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.models.options import MatchingOptions, RankingOptions, TowerMatchingOptions
+from wenxin_appzoo.networks.blocks import Dropout, Linear, Tokens
+from wenxin_appzoo.networks.encoder_config import EncoderConfig
+
+
+class Matcher(Classifier):
+    """With two classes, also how well the second one's probability ranks the pairs."""
+
+    def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
+        logits = outputs.detach().astype("float32").numpy()
+        return super().observe(outputs, batch) | {"margin": logits[:, 1] - logits[:, 0]}
+
+    def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
+        scores, true = super().metrics(observed), observed["true"]
+        if len(self.assets.labels) > 2 or not scores:
+            return scores
+        return {"auc": auc(observed["margin"][true >= 0], true[true >= 0] > 0), **scores}
+
+
+class Matching(Matcher, Classification):
+    Options = MatchingOptions
+
+
+class TowerMatching(Matcher):
+    """The head also gets the two vectors' difference and product, which it is slow to find."""
+
+    Options = TowerMatchingOptions
+    sequences = 2
+
+    def __init__(self, options: Any, config: EncoderConfig, assets: Assets) -> None:
+        super().__init__(options, config, assets)
+        width, std = config.output_size, config.initializer_range
+        self.pooler, self.dropout = Linear(width, width, std), Dropout(config.classifier_dropout)
+        self.comparer = Linear(4 * width, options.hid_dim, std)
+        self.classifier = Linear(options.hid_dim, len(assets.labels), std)
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        pooled = paddle.tanh(self.pooler(self.network(tokens, first_only=True)))
+        a, b = pooled.reshape([-1, 2 * pooled.shape[-1]]).chunk(2, axis=1)
+        features = self.dropout(paddle.concat([a, b, (a - b).abs(), a * b], axis=1))
+        return self.classifier(paddle.tanh(self.comparer(features)))
+
+
+class Ranker(Model):
+    """Subclasses give `vectors`. A pair's score is its cosine, scaled to lie between 0 and 1."""
+
+    inference_type = "SimilarityInference"
+    best_metric = "auc"
+    sequences = 2
+
+    def vectors(self, tokens: Tokens) -> Tensor:
+        """One for each text."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tokens, texts: int = 2) -> Tensor:
+        """The score of each later text of a row against the first."""
+        vectors = self.vectors(tokens).astype("float32")
+        vectors = vectors * paddle.rsqrt((vectors * vectors).sum(axis=1, keepdim=True) + 1e-12)
+        vectors = vectors.reshape([-1, texts, vectors.shape[-1]])
+        return ((vectors[:, :1] * vectors[:, 1:]).sum(axis=2) + 1) / 2
+
+    def run(self, batch: Examples) -> Tensor:
+        return self(self.network.arrange(batch), int(batch.sequence_counts[0]))
+
+    def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
+        """Labelled pairs are only scored, so theirs is the distance from the label."""
+        if "label" in batch.names:
+            labels = paddle.to_tensor(batch["label"], "float32")
+            return {"squared_error": ((outputs[:, 0] - labels) ** 2).sum()}
+        lead = 2 * (outputs[:, 0] - outputs[:, 1])  # In cosines.
+        return {"hinge": F.relu(self.options.margin - lead).sum()}
+
+    def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
+        scores = outputs.detach().numpy()
+        if "label" in batch.names:
+            return {"score": scores[:, 0], "match": batch["label"] > 0}
+        matches, ordered = np.tile([True, False], len(batch)), scores[:, 0] > scores[:, 1]
+        return {"score": scores.ravel(), "match": matches, "ordered": ordered}
+
+    def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
+        scores, matches = observed["score"], observed["match"]
+        threshold, accuracy = best_threshold(scores, matches)
+        return {
+            "auc": auc(scores, matches),
+            "acc": float(((scores > 0.5) == matches).mean()),
+            "best_threshold": threshold,
+            "acc_at_best_threshold": accuracy,
+            **({"ordered": float(observed["ordered"].mean())} if "ordered" in observed else {}),
+        }
+
+
+class Ranking(Ranker):
+    Options = RankingOptions
+
+    def __init__(self, options: Any, config: EncoderConfig, assets: Assets) -> None:
+        super().__init__(options, config, assets)
+        self.pooler = Linear(config.output_size, config.output_size, config.initializer_range)
+
+    def vectors(self, tokens: Tokens) -> Tensor:
+        return paddle.tanh(self.pooler(self.network(tokens, first_only=True)))

@@ -1,0 +1,60 @@
+"""A tag for each word, scored by whole entities."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.spans.entities import Scheme
+from wenxin_appzoo.data.spans.tagging import UNTAGGED
+from wenxin_appzoo.models.metrics import count_matches, match_metrics
+from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.models.options import TaggingOptions
+from wenxin_appzoo.networks.blocks import Dropout, Linear, Tokens
+from wenxin_appzoo.networks.encoder_config import EncoderConfig
+
+
+class Tagging(Model):
+    Options = TaggingOptions
+    inference_type = "TaggingInference"
+    best_metric = "f1"
+    label_layers = ("classifier",)
+    per_token = True
+
+    def __init__(self, options: Any, config: EncoderConfig, assets: Assets) -> None:
+        super().__init__(options, config, assets)
+        self.scheme = Scheme(assets.labels.names)
+        self.dropout = Dropout(config.classifier_dropout)
+        self.classifier = Linear(config.output_size, len(assets.labels), config.initializer_range)
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        return self.classifier(self.dropout(self.network(tokens)))
+
+    def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
+        logits, tags = outputs.astype("float32"), paddle.to_tensor(batch["tags"], "int64")
+        return {
+            "cross_entropy": F.cross_entropy(logits, tags, ignore_index=UNTAGGED, reduction="sum")
+        }
+
+    def count(self, term: str, batch: Examples) -> float:
+        return int((batch["tags"] != UNTAGGED).sum())
+
+    def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
+        """Entities in words that were cut off count as missed."""
+        scheme, tags = self.scheme, outputs.detach().astype("float32").numpy().argmax(axis=1)
+        rows = zip(batch.by_row(tags), batch.each("word_places"), strict=True)
+        found = [scheme.entities(own[places]) for own, places in rows]
+        stated = list(map(scheme.entities, batch.each("word_tags")))
+        return {"matches": count_matches(found, stated, scheme.kinds)}
+
+    def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
+        return match_metrics(observed["matches"], self.scheme.kinds)
+
+    def huggingface_config(self) -> dict[str, Any]:
+        if type(self).forward is not Tagging.forward:
+            return super().huggingface_config()
+        return self.labelled_config("ForTokenClassification")
