@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_type_hints
 
 import numpy as np
+import openpyxl
 import pytest
 import tokenizers
 from hypothesis import HealthCheck, given, settings
@@ -488,7 +489,7 @@ def test_a_prompt_is_never_clipped(assets):
 def test_a_trained_model_keeps_no_settings_of_its_data():
     reader = reader_of("data", max_seq_len=9, packing=True, chat_template="x", rows_per_epoch=1)
     needed_for_prompts = {"newline_before_input", "min_pixels", "max_pixels", "image_field"}
-    assert reader.settings()["config"].keys() == needed_for_prompts
+    assert reader.settings()["config"].keys() == {*needed_for_prompts, "source_columns"}
 
 
 def mixture(*weights):
@@ -514,3 +515,92 @@ def test_a_mixture_that_cannot_be_drawn_is_refused(assets):
     write("b.jsonl", "")
     with pytest.raises(UserError, match=r"b\.jsonl: no usable rows"):
         reader.load(assets)
+
+
+def table(text, path="data.tsv"):
+    return str(write(path, text.replace("|", "\t") + "\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "prompt"),
+    [
+        ('answer|paragraph|tgt\n"3|It is 3" long.|T', 'answer: "3\nparagraph: It is 3" long.'),
+        ("Question|TGT|Answer\nQ|T|A", "question: Q\nanswer: A"),
+        ("question|paragraph|tgt\nQ|P|T", "question: Q\nparagraph: P"),
+        ("title|body|tgt\n|B|T", "body: B"),
+        ("src|knowledge|tgt\nS|K|T", "knowledge: K\nsrc: S"),
+        ("body|tgt\nB|T", "B"),
+    ],
+)
+def test_source_columns_give_one_prompt_in_training_and_prediction(assets, text, prompt):
+    trained = reader_of(table(text))
+    assert shown(trained, assets) == [f"u: {prompt}\na: «T<end>»"]
+    assert not trained.report.unused_keys
+
+    saved = trained.settings()["config"]
+    scored = reader_of(table(text), name=PREDICT, **saved)
+    assert [scored.reference(record) for record in scored.records()] == ["T"]
+
+    columns = zip(*(line.split("|") for line in text.split("\n")), strict=True)
+    item = {name: cell for name, cell in reversed(list(columns)) if cell != "T"}
+    bare = reader_of(table("|".join(item) + "\n" + "|".join(item.values())), name=PREDICT, **saved)
+    assert [bare.reference(record) for record in bare.records()] == [None]
+    for examples in (bare.load(assets), bare.encode_items([item], assets)):
+        assert prompts(examples, assets) == [f"u: {prompt}\na: "]
+
+
+def test_wenxins_header_needs_no_trained_model_to_predict(assets):
+    reader = reader_of(table("answer|paragraph\nA|P"), name=PREDICT)
+    assert prompts(reader.load(assets), assets) == ["u: answer: A\nparagraph: P\na: "]
+
+
+@pytest.mark.parametrize("columns", [None, ["question", "paragraph"]])
+@pytest.mark.parametrize("text", ["question|answer\nQ|T", "id|src|tgt\n7|Q|T"])
+def test_tables_of_other_formats_keep_their_meaning(assets, text, columns):
+    reader = reader_of(table(text), source_columns=columns)
+    assert shown(reader, assets) == ["u: Q\na: «T<end>»"]
+    assert reader.settings()["config"]["source_columns"] == columns
+
+
+def test_a_model_trained_on_columns_still_takes_plain_prompts(assets):
+    reader = reader_of([], name=PREDICT, source_columns=["question", "paragraph"])
+    assert prompts(reader.encode_items(["Q", chat("Q")], assets), assets) == ["u: Q\na: "] * 2
+
+
+def test_a_column_left_out_of_the_prompt_is_reported(assets):
+    reader = reader_of(table("answer|Body|tgt\nA|B|T"), source_columns=["Body"])
+    assert shown(reader, assets) == ["u: B\na: «T<end>»"]
+    assert reader.report.unused_keys == ["answer (not a source column)"]
+
+
+def test_tables_whose_columns_differ_save_none(assets):
+    paths = [table("a|tgt\nA|T", "a.tsv"), table("b|tgt\nB|T", "b.tsv")]
+    reader = reader_of(paths[0], data_path=paths)
+    assert shown(reader, assets) == ["u: A\na: «T<end>»", "u: B\na: «T<end>»"]
+    assert reader.settings()["config"]["source_columns"] is None
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "name", "message"),
+    [
+        ("question\nQ", ["question", "body"], PREDICT, "data.tsv:1: there is no column 'body'"),
+        ("title|tgt\nQ|T", ["body"], "dev_reader", "data.tsv:1: there is no column 'body'"),
+        ("query|response|tgt\nQ|R|T", None, "train_reader", "data.tsv:1: either 'response' or"),
+        ("answer|paragraph|tgt\nA|P|", None, "train_reader", "data.tsv:2: there is no reply"),
+        ("answer|paragraph|tgt\n||T", None, "train_reader", "data.tsv:2: a turn of the user is"),
+        ("no|header\nA|P", None, PREDICT, "data.tsv:2: no known format.*source_columns"),
+        ("body|tgt\nB|T", ["body", "tgt"], "train_reader", "'tgt' is the reply"),
+    ],
+)
+def test_a_faulty_table_of_sources_is_named(assets, text, columns, name, message):
+    with pytest.raises(UserError, match=message):
+        reader_of(table(text), name=name, source_columns=columns).load(assets)
+
+
+def test_a_failed_formula_is_no_source(assets):
+    book = openpyxl.Workbook()
+    book.active.append(["body", "tgt"])
+    book.active.append(["#N/A", "T"])
+    book.save("data.xlsx")
+    with pytest.raises(UserError, match=r"data\.xlsx:2: a formula gives #N/A"):
+        reader_of("data.xlsx").load(assets)

@@ -171,6 +171,12 @@ class ConversationConfig(MixtureConfig):
     newline_before_input: bool = option(
         True, "Alpaca: false joins `instruction` and `input` with nothing, as ERNIEKit does."
     )
+    source_columns: list[str] | None = option(
+        None,
+        "The columns that make the prompt, in order, in a table whose reply is `tgt`. Unset: "
+        "those of the training table.",
+        minItems=1,
+    )
     min_pixels: int | None = option(
         None, "A picture with fewer pixels is scaled up. Unset: as the model says.", minimum=1
     )

@@ -22,11 +22,11 @@ from wenxin_appzoo.data.conversations.turns import (
     turn,
 )
 
-_TURN_KEYS = ("messages", "conversations")
-_PROMPT_KEYS = ("instruction", "prompt", "question", "query", "input")
-_REPLY_KEYS = ("output", "completion", "response", "answer")
+TURN_KEYS = ("messages", "conversations")
+PROMPT_KEYS = ("instruction", "prompt", "question", "query", "input")
+REPLY_KEYS = ("output", "completion", "response", "answer")
 KNOWN_KEYS = {
-    *(*_TURN_KEYS, *_PROMPT_KEYS, *_REPLY_KEYS, *MEDIA_KEYS, "text_info"),
+    *(*TURN_KEYS, *PROMPT_KEYS, *REPLY_KEYS, *MEDIA_KEYS, "text_info"),
     *("src", "tgt", "label", "is_system", "system", "history", "tools", "functions"),
     *("chosen", "rejected", "sort"),
 }
@@ -34,23 +34,23 @@ KNOWN_KEYS = {
 
 def read_conversation(row: Json) -> Conversation:
     """A row's turns. Of a preference pair, those before the two answers."""
-    row = _tidy(row)
+    row = tidy(row)
     if is_pair(row):
         return read_pair(row)[0]
     return _conversation(row, _turns(row))
 
 
 def is_pair(row: Json) -> bool:
-    keys = _tidy(row).keys()
+    keys = tidy(row).keys()
     return bool(keys & {"chosen", "rejected"}) or keys >= {"src", "response"}
 
 
 def read_pair(row: Json) -> tuple[Conversation, list[Turn], list[Turn]]:
     """The prompt, the chosen answer and the rejected one."""
-    row = _tidy(row)
+    row = tidy(row)
     chosen, rejected = map(_answer, _candidates(row))
     if chosen[0].role == "assistant":
-        turns = _turns({key: value for key, value in row.items() if key not in _REPLY_KEYS})
+        turns = _turns({key: value for key, value in row.items() if key not in REPLY_KEYS})
     else:  # Each candidate is a whole conversation; they part at a reply.
         shared = max(
             index
@@ -71,18 +71,18 @@ def read_pair(row: Json) -> tuple[Conversation, list[Turn], list[Turn]]:
 
 def with_input_joined(row: Json) -> Json:
     """An Alpaca row's `input` put straight after its instruction."""
-    row = _tidy(row)
-    key = _first_key(row, _PROMPT_KEYS)
+    row = tidy(row)
+    key = _first_key(row, PROMPT_KEYS)
     if key and key != "input" and not isinstance(row[key], list):
         row[key] = text_of(row[key]) + text_of(row.pop("input", None))
     return row
 
 
 def unknown_keys(row: Json) -> set[str]:
-    return _tidy(row).keys() - KNOWN_KEYS
+    return tidy(row).keys() - KNOWN_KEYS
 
 
-def _tidy(row: Json) -> Json:
+def tidy(row: Json) -> Json:
     return {str(key).strip().lower(): value for key, value in row.items() if not is_missing(value)}
 
 
@@ -106,14 +106,15 @@ def _turns(row: Json) -> list[Turn]:
         return _erniekit(row)
     if "text_info" in row:
         return interleaved_turns(row)
-    if key := _first_key(row, _TURN_KEYS):
+    if key := _first_key(row, TURN_KEYS):
         turns = read_turns(row[key])
-    elif key := _first_key(row, _PROMPT_KEYS):
+    elif key := _first_key(row, PROMPT_KEYS):
         turns = _alpaca(row, key)
     else:
         raise ValueError(
             f"no known format has the keys {', '.join(row) or '(none)':.80}; use 'messages', "
-            "'conversations', 'src' and 'tgt', or 'instruction' and 'output'"
+            "'conversations', 'src' and 'tgt', or 'instruction' and 'output', or name the "
+            "prompt's columns in config.source_columns"
         )
     label = row.get("label")  # A name or a number here is a category.
     return _labelled(turns, _listed(label)) if isinstance(label, list | bool) else turns
@@ -122,9 +123,9 @@ def _turns(row: Json) -> list[Turn]:
 def _reject_rivals(row: Json) -> None:
     """Of two keys with the same job, only one would be read."""
     stated = {key for key, value in row.items() if value not in ("", [])}
-    dialogue = [key for key in ("src", "text_info", *_TURN_KEYS) if key in stated]
-    prompts = [key for key in _PROMPT_KEYS if key in stated and key != "input"]
-    replies = [key for key in _REPLY_KEYS if key in stated]
+    dialogue = [key for key in ("src", "text_info", *TURN_KEYS) if key in stated]
+    prompts = [key for key in PROMPT_KEYS if key in stated and key != "input"]
+    replies = [key for key in REPLY_KEYS if key in stated]
     # Public sets often repeat a whole dialogue's first prompt beside it, which loses nothing.
     extras = [*replies, *({"history"} & stated)]
     for rivals in [dialogue + extras] if dialogue else [prompts, replies]:
@@ -159,7 +160,7 @@ def _alpaca(row: Json, key: str) -> list[Turn]:
     else:
         parts = [text_of(row.get(name)) for name in dict.fromkeys((key, "input"))]
         turns.append(turn("user", "\n".join(part for part in parts if part.strip())))
-    reply = _first_key(row, _REPLY_KEYS)
+    reply = _first_key(row, REPLY_KEYS)
     return turns + _answer(row[reply]) if reply else turns
 
 

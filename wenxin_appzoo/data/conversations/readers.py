@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ from wenxin_appzoo.data.conversations.formats import (
     with_input_joined,
 )
 from wenxin_appzoo.data.conversations.layout import NO_TARGET, Row, dpo_row, sft_row
+from wenxin_appzoo.data.conversations.segments import (
+    KNOWLEDGE,
+    TARGET,
+    as_exchange,
+    item_as_exchange,
+    source_columns,
+)
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.turns import Json, Turn
 from wenxin_appzoo.data.examples import Examples
@@ -29,7 +37,7 @@ from wenxin_appzoo.data.images.sources import stamp
 from wenxin_appzoo.data.mixing import check_mixture, check_weights
 from wenxin_appzoo.data.options import ConversationConfig, DpoReaderOptions, SftReaderOptions
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.data.tables import data_files, read_objects
+from wenxin_appzoo.data.tables import data_files, is_table, read_objects
 
 Open = Callable[[Any], Picture]
 
@@ -45,6 +53,10 @@ class ConversationReader(Reader):
         self.config: ConversationConfig = options.config
         check_weights(self.config, name)
         self._image_field = image_field(self.config)
+        self._columns = [name.strip().casefold() for name in self.config.source_columns or ()]
+        if TARGET in self._columns:
+            raise UserError(f"{name}: 'tgt' is the reply. Remove it from config.source_columns.")
+        self._known = {*KNOWN_KEYS, KNOWLEDGE, *self._columns}
 
     def row(
         self, values: Json, template: ChatTemplate, limit: int, opened: Open
@@ -56,13 +68,14 @@ class ConversationReader(Reader):
         text_key = "prompt" if self.predicting else None
         for source, data_path in enumerate(self.config.paths()):
             for path in data_files(data_path):
-                for row in read_objects(path, self.config, text_key, KNOWN_KEYS):
+                for written in read_objects(path, self.config, text_key, self._known):
+                    row = as_exchange(written, path, self._columns, self.predicting)
                     cells = _last_question(row.cells) if self.predicting else ()
                     yield _Record(row.cells, path, row.line, cells, row.fault, source)
 
     def record_of(self, item: Any) -> Record:
         if isinstance(item, Mapping):
-            return Record(dict(item))
+            return Record(item_as_exchange(dict(item), self._columns))
         if isinstance(item, str | list | tuple):
             return Record({"prompt" if isinstance(item, str) else "messages": item})
         return Record({}, fault="give a text, a list of messages, or a row as a dict")
@@ -128,7 +141,21 @@ class ConversationReader(Reader):
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         del settings["config"]["max_seq_len"]  # A model trained on short rows takes long prompts.
+        # Without `tgt`, a header such as `question, answer` cannot say which format it has.
+        settings["config"]["source_columns"] = self._columns or self._found_columns
         return settings
+
+    @cached_property
+    def _found_columns(self) -> list[str] | None:
+        """The source columns of the data's tables, if those that have any agree."""
+        found = set()
+        for path in (path for stated in self.config.paths() for path in data_files(stated)):
+            if is_table(path) and path.is_file():
+                row = next(read_objects(path, self.config, known=self._known), None)
+                if row and row.header:
+                    found.add(tuple(source_columns(path, row.header, (), self.predicting)))
+        found.discard(())
+        return list(found.pop()) if len(found) == 1 else None
 
     def _prompt(
         self, values: Json, template: ChatTemplate, max_positions: int, opened: Open

@@ -21,6 +21,7 @@ __all__ = [
     "data_files",
     "is_empty",
     "is_plain_text",
+    "is_table",
     "read_objects",
     "read_rows",
 ]
@@ -88,13 +89,17 @@ def read_objects(
 
     With `text_key`, also a text a line.
     """
-    if _suffix(path) in _TABLES:
+    if is_table(path):
         return _under_header(path, read_rows(path, config), known)
     sample, lines = _peek(path, config)
     first = next((line for line in sample if line.strip()), "")
     if text_key and is_plain_text(path, config):
         return _texts(lines, text_key, config.skip_lines)
     return json_array(path, lines) if first.lstrip().startswith("[") else json_lines(lines)
+
+
+def is_table(path: Path) -> bool:
+    return _suffix(path) in _TABLES
 
 
 def is_plain_text(path: Path, config: ReaderConfig) -> bool:
@@ -128,6 +133,7 @@ def _under_header(path: Path, rows: Iterator[Row], known: Collection[str]) -> It
     keys = names(header)
     if twice := [key for key in keys if key and keys.count(key) > 1]:
         raise UserError(f"{path}:{header.line}: two columns are called '{twice[0]}'. Rename one.")
+    named = Row(header.line, keys)
     for row in chain(head[head.index(header) + 1 :], filled):
         used = (why for i, why in row.cell_faults.items() if set(keys[i : i + 1]) & set(known))
         fault = row.fault or next(used, None)
@@ -135,8 +141,8 @@ def _under_header(path: Path, rows: Iterator[Row], known: Collection[str]) -> It
             fault = f"more columns than the header's {len(keys)}"
         elif names(row) == keys:
             fault = "this repeats the header"
-        cells = zip(keys, row.cells, strict=False)
-        yield Row(row.line, {key: cell for key, cell in cells if cell.strip()}, fault)
+        cells = {key: cell for key, cell in zip(keys, row.cells, strict=False) if cell.strip()}
+        yield Row(row.line, cells, fault, row.cell_faults, header=named)
 
 
 def _suffix(path: Path) -> str:

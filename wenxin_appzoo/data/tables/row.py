@@ -13,6 +13,7 @@ class Row:
     fault: str | None = None
     cell_faults: dict[int, str] = field(default_factory=dict)  # These matter only if it is used.
     quoted: bool = False  # `""` is how a CSV of one column writes an empty text.
+    header: "Row | None" = None  # Of a table's row read as a dict, which lacks its empty cells.
 
     @property
     def blank(self) -> bool:
