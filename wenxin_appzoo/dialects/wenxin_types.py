@@ -54,7 +54,7 @@ def translate_type(block: Block, registry: Registry, findings: Findings) -> str 
         findings.error(
             block.where("type"),
             f"'{name}' is ERNIE-GEN's, which is not supported. The same source/target TSV trains a "
-            "decoder: run `wenxin init text_generation DIR`, and see its README.",
+            "decoder: run `wenxin init text_generation DIR`, and see examples/questions.json.",
         )
         findings.raise_errors()
     if name not in _OUR_NAMES[registry.kind]:

@@ -1,0 +1,93 @@
+"""What every registered Model does, shown on its own example."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import wenxin_appzoo as wenxin
+from tests.language import write_decoder
+from tests.servers import started
+from tests.support import assert_same_weights, checkpoint, curve, last_weights, read
+from wenxin_appzoo.cli import main
+from wenxin_appzoo.common.registry import MODELS
+from wenxin_appzoo.webui.settings import Draft, settings
+from wenxin_appzoo.webui.workspace import EXAMPLES
+
+BUILT_IN = [name for name in MODELS.names if MODELS.is_built_in(name)]
+SHORT = [
+    *("trainer.max_steps=4", "trainer.save_model_step=2", "trainer.max_eval_batches=1"),
+    *("trainer.train_log_step=1", "trainer.event_files=[]", "trainer.thread_num=1"),
+    *("trainer.keep_best=false", "model.optimization.learning_rate=1e-3"),
+    "trainer.save_inference_model=false",
+]
+TEXTS = ["李明在苏州买了一本书，物流很快。", "好", "他毕业于南山大学，任职于明远公司"]
+
+
+def close(ours, theirs):
+    if isinstance(ours, dict):
+        return ours.keys() == theirs.keys() and all(close(ours[k], theirs[k]) for k in ours)
+    if isinstance(ours, list):
+        return len(ours) == len(theirs) and all(map(close, ours, theirs))
+    return np.isclose(ours, theirs, atol=1e-4) if isinstance(ours, float) else ours == theirs
+
+
+@pytest.mark.parametrize("kind", BUILT_IN)
+def test_a_model_goes_from_its_example_to_a_server(here, monkeypatch, capsys, tiny, kind):
+    network, example = MODELS.options_of(kind).network_kind, EXAMPLES[kind]
+    assert Draft.of(read(example)).task == kind
+    assert kind in settings()["model.optimization.learning_rate"].schemas
+    assert main(["init", example.parents[1].name, "mine"]) == 0
+    monkeypatch.chdir("mine")
+    if network == "decoder":
+        tiny = write_decoder(here / "model", max_position_embeddings=512)
+    config = f"examples/{example.name}"
+    short = [*SHORT, *[f"model.pretrained={tiny}"] * (network != "words")]
+
+    assert main(["check", config, *short]) == 0
+    assert "As the model sees them" in capsys.readouterr().out
+
+    summary = wenxin.train(config, [*short, "trainer.output_path=whole"])
+    assert summary["steps"] == 4 and MODELS.find(kind).best_metric in summary["dev"]
+    assert "<h2>Metrics" in Path("whole/report.html").read_text(encoding="utf-8")
+    first, last = load_file(checkpoint("whole", 2) / "model.safetensors"), last_weights("whole")
+    assert all((first[name] != last[name]).any() for name in last if last[name].ndim > 1)
+
+    shutil.copytree("whole", "cut")
+    shutil.rmtree(checkpoint("cut", 4))
+    wenxin.train(config, [*short, "trainer.output_path=cut"], resume=True)
+    assert_same_weights(last_weights("cut"), last)
+    assert curve("cut") == curve("whole")
+
+    wenxin.export("whole", "export", "paddle")
+    shutil.rmtree("data")
+    eager, graph = wenxin.load("whole", thread_num=1), wenxin.load("export", runtime="graph")
+    with started("serve", "export", "thread_num=1") as server:
+        if network == "decoder":
+            assert_generates_alike(eager, graph, server)
+        else:
+            assert_predicts_alike(eager, graph, server)
+
+
+def assert_predicts_alike(eager, graph, server):
+    card = server.request("GET", "/v1/models").json()["data"][0]
+    items = [[text, TEXTS[0]] for text in TEXTS] if card["texts"] == 2 else TEXTS
+    expected = [eager.predict([item])[0] for item in items]
+    assert expected[0] != expected[1] or expected[0].get("spo_list") == []
+    assert close(graph.predict(items), expected)
+    served = server.request("POST", f"/v1/{card['task']}", json={"input": items}).json()["data"]
+    assert close([{key: row[key] for key in expected[0]} for row in served], expected)
+
+
+def assert_generates_alike(eager, graph, server):
+    messages = [{"role": "user", "content": "sky"}]
+    expected, exported = (
+        model.generate([{"messages": messages}], max_new_tokens=4, temperature=0)
+        for model in (eager, graph)
+    )
+    assert exported == expected
+    body = {"messages": messages, "max_tokens": 4, "temperature": 0}
+    reply = server.request("POST", "/v1/chat/completions", json=body).json()
+    assert [reply["choices"][0]["message"]["content"]] == expected

@@ -1,0 +1,137 @@
+"""Tags on words, through subwords, to entities in the raw text."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import wenxin_appzoo as wenxin
+from tests.support import read, write
+from tests.zoo import config_for, fit, write_lines
+from wenxin_appzoo.api import check, infer
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.data.spans.entities import Scheme
+
+CHINESE = [
+    ("李 明 去 苏 州 。", "B-PER I-PER O B-LOC I-LOC O"),
+    ("苏 州 的 王 红 。", "B-LOC I-LOC O B-PER I-PER O"),
+    ("第 1 1 5 号 。", "O B-NUM I-NUM I-NUM O O"),
+    ("好 的 。", "O O O"),
+]
+ENGLISH = [
+    ("Annie is playing in New York", "B-PER O O O B-LOC I-LOC"),
+    ("New York is playing Annie", "B-LOC I-LOC O O B-PER"),
+]
+
+
+def found(model, text):
+    [prediction] = model.predict([text])
+    return [(entity["label"], entity["start"], entity["end"]) for entity in prediction["entities"]]
+
+
+@pytest.fixture(scope="module")
+def tagger(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("tagger")
+    data = write(folder / "train.tsv", CHINESE * 2)
+    settings = {"epoch": 40, "max_seq_len": 10, "run": str(folder / "run")}
+    assert fit("Tagging", tiny, data, data, **settings)["dev"]["f1"] == 1
+    return folder / "run"
+
+
+def test_offsets_count_the_characters_of_the_raw_text(tagger):
+    model = wenxin.load(tagger)
+    assert found(model, "李明去苏州。") == [("PER", 0, 2), ("LOC", 3, 5)]
+    assert found(model, "  李 明\x02去\u3000苏州。") == [("PER", 2, 5), ("LOC", 8, 10)]
+    assert found(model, "") == []
+    [entity] = model.predict("第115号。")[0]["entities"]  # The vocabulary has 115 as one token.
+    assert entity["text"] == "115" and 0.5 < entity["score"] <= 1
+
+
+def test_a_long_text_is_read_sentence_by_sentence_and_a_longer_one_is_reported(here, tagger, said):
+    people = [
+        start
+        for label, start, _ in found(wenxin.load(tagger), "李明去苏州。" * 8)
+        if label == "PER"
+    ]
+    assert people == list(range(0, 48, 6))
+    reader = {"config": {"data_path": str(write("new.txt", "李明去苏州。" * 12 + "\n\n好 的\n"))}}
+    inference = {"inference_model_path": str(tagger), "output_path": "out.txt"}
+    infer({"dataset_reader": {"predict_reader": reader}, "inference": inference})
+    assert "3 used, 1 truncated" in said()
+    assert Path("out.txt").read_text().split("\n")[1:] == ["\t[]", "好 的\t[0, 0]", ""]
+
+
+def test_a_word_of_several_pieces_has_one_tag(here, tiny):
+    write("train.tsv", ENGLISH * 4)
+    assert fit("Tagging", tiny, "train.tsv", "train.tsv", epoch=40)["dev"]["f1"] == 1
+    model = wenxin.load("run")
+    assert found(model, "Annie  is playing in New York") == [("PER", 0, 5), ("LOC", 21, 29)]
+    assert model.predict([ENGLISH[1][0].split()])[0]["tags"] == ENGLISH[1][1].split()
+
+
+def test_tagging_nothing_scores_nothing(here, tiny):
+    write("train.tsv", [(text, " ".join("O" for _ in tags.split())) for text, tags in CHINESE])
+    write("dev.tsv", CHINESE)
+    names = sorted({tag for _, tags in CHINESE for tag in tags.split()})
+    scores = fit("Tagging", tiny, "train.tsv", "dev.tsv", epoch=10, label_map=names)["dev"]
+    assert scores["f1"] == 0 and scores["per_class"]["PER"]["support"] == 2
+
+
+def conll(separator, middle=""):
+    sentences = (zip(text.split(), tags.split(), strict=True) for text, tags in CHINESE)
+    lines = ("".join(f"{w}{separator}{middle}{t}\n" for w, t in pairs) for pairs in sentences)
+    return "\n".join(lines)
+
+
+FILES = {
+    "header.tsv": [("tags", "tokens"), *(row[::-1] for row in CHINESE)],
+    "numbered.tsv": [(n, *(c.replace(" ", "\x02") for c in row)) for n, row in enumerate(CHINESE)],
+    "table.csv": "text,label\n" + "".join(f"{text},{tags}\n" for text, tags in CHINESE),
+    "spaces.txt": conll(" "),
+    "tabs.tsv": conll("\t").replace("\n", "\r\n"),
+    "columns.conll": "-DOCSTART- -X- O\n\n" + conll(" ", "NN "),
+    "lists.jsonl": "".join(
+        json.dumps({"id": 1, "text": "?", "tokens": text.split(), "ner_tags": tags.split()}) + "\n"
+        for text, tags in CHINESE
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_layout_gives_the_same_rows(here, tiny, name):
+    def seen(path):
+        lines = check(config_for("Tagging", tiny, path)).split("\n")[1:]
+        return [line.partition(": ")[2] for line in lines]
+
+    assert seen(write(name, FILES[name])) == seen(write("plain.txt", CHINESE))
+    assert any(line.endswith("->  PER, LOC") for line in seen(name))
+
+
+def test_bad_rows_are_named(here, tiny):
+    write("train.tsv", [*CHINESE, ("李 明", "B-PER")])
+    with pytest.raises(UserError, match=r"train.tsv:5: 2 word\(s\) but 1 tag"):
+        fit("Tagging", tiny, "train.tsv")
+    write("dev.tsv", [("李 明", "B-ORG I-PER")])
+    with pytest.raises(UserError, match=r"dev.tsv:1: label 'B-ORG'"):
+        fit("Tagging", tiny, "train.tsv", "dev.tsv", skip_bad_rows=True)
+    write_lines("ids.jsonl", [{"tokens": ["李", "明"], "ner_tags": [1, 0]}])
+    with pytest.raises(UserError, match="list the names in config.label_map"):
+        fit("Tagging", tiny, "ids.jsonl")
+    fit("Tagging", tiny, "ids.jsonl", label_map=["O", "B-PER"])
+    assert read("run/data_report.json")["train_reader"]["used"] == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("I-A I-A B-A O I-B I-A", [("A", 0, 2), ("A", 2, 3), ("B", 4, 5), ("A", 5, 6)]),
+        ("B-A M-A E-A S-A E-A", [("A", 0, 3), ("A", 3, 4), ("A", 4, 5)]),
+        ("B_A L_A U_B", [("A", 0, 2), ("B", 2, 3)]),
+        ("n-B n-I v-B O", [("n", 0, 2), ("v", 2, 3)]),
+        ("NN NN VB", [("NN", 0, 1), ("NN", 1, 2), ("VB", 2, 3)]),
+        ("B E S", [("entity", 0, 2), ("entity", 2, 3)]),
+    ],
+)
+def test_each_scheme_marks_its_entities(row, expected):
+    names = sorted(set(row.split()))
+    assert Scheme(names).entities(map(names.index, row.split())) == expected
