@@ -75,10 +75,21 @@ def check_for_planning(block: Block, findings: Findings) -> None:
         findings.error(block.origin, "a plan is for training: it needs a train_reader in use.")
 
 
+def _check_fold(reader: Block, findings: Findings) -> None:
+    fold = reader.peek("config").peek("fold")
+    count, held_out = fold.get("count"), fold.get("held_out")
+    if isinstance(count, int) and isinstance(held_out, int) and held_out > count:
+        findings.error(fold.where("held_out"), f"must be at most the count of folds, {count}.")
+    if fold and reader.get("type") == "PretrainReader":
+        message = "a corpus's rows run across documents, so it has no folds. Use config.split."
+        findings.error(fold.origin, message)
+
+
 def _check_reader(block: Block, name: str, findings: Findings) -> None:
     readers = block.peek("dataset_reader")
     if name not in readers:
         findings.error(readers.origin, f"the key '{name}' is missing.")
+    _check_fold(readers.peek(name), findings)
     for path, origin in data_paths(block, name):
         if not data_exists(path):
             findings.error(

@@ -37,6 +37,7 @@ def match_types(config: Block) -> None:
 def inherit_readers(readers: Block, findings: Findings) -> None:
     train = readers.peek("train_reader")
     _share_split(readers, findings)
+    _share_fold(readers)
     for name in ("dev_reader", "test_reader", "predict_reader"):
         reader = readers.peek(name)
         for key, reason in UNUSED_READER_KEYS[name].items():
@@ -51,7 +52,7 @@ def inherit_readers(readers: Block, findings: Findings) -> None:
         # For a language model, the limit on training rows is none on prompts and replies.
         if name == "predict_reader" and _takes(train, "rows_per_epoch"):
             layout += ("max_seq_len",)
-        for key in ("data_path", "split", *layout, *UNUSED_READER_KEYS[name]):
+        for key in ("data_path", "split", "fold", *layout, *UNUSED_READER_KEYS[name]):
             inherited.peek("config").pop(key, None)
         reader.fill_from(inherited)
 
@@ -66,6 +67,15 @@ def _share_split(readers: Block, findings: Findings) -> None:
             findings.ignore(own, "split", "without a data_path, train_reader's split decides")
             for key in ("data_path", "split"):
                 readers.open(name).open("config").put(key, train[key], train.where(key))
+
+
+def _share_fold(readers: Block) -> None:
+    """The held-out fold goes to a dev_reader that names no data of its own."""
+    train = readers.peek("train_reader").peek("config")
+    own = readers.peek("dev_reader").peek("config")
+    if "fold" in train and "data_path" in train and "data_path" not in own:
+        for key in ("data_path", "fold"):
+            readers.open("dev_reader").open("config").put(key, train[key], train.where(key))
 
 
 def with_likeliest_types(config: Block) -> Block:

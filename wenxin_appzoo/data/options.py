@@ -48,6 +48,17 @@ class UnusedFieldOptions(FieldOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fold:
+    count: int = option(REQUIRED, "Folds that the rows are dealt into.", minimum=2)
+    held_out: int = option(
+        REQUIRED,
+        "The fold, from 1, left out of training. A `dev_reader` without a `data_path` gets it.",
+        minimum=1,
+    )
+    seed: int = option(0, "Seeds the deal.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReaderConfig:
     data_path: str = option(REQUIRED, "A data file, or a folder of them, read in order of name.")
     batch_size: int = option(
@@ -62,6 +73,7 @@ class ReaderConfig:
         "fields' own limit, else 512, and never more than the model has positions.",
         minimum=5,
     )
+    fold: Fold | None = option(None, "Hold some of the rows out, as a sweep's trial does.")
     skip_bad_rows: bool = option(False, "Skip and report rows that cannot be used; else stop.")
     encoding: str | None = option(
         None, "The files' encoding. Unset: UTF-8, UTF-16 and GB18030 are told apart."
@@ -231,7 +243,7 @@ BATCHING_KEYS = ("batch_size", "in_tokens", "epoch", "shuffle", "packing", "rows
 LOCAL_KEYS = frozenset(
     {
         *("data_path", "encoding", "header", "columns", "skip_bad_rows"),
-        *("delimiter", "sheet", "skip_lines"),
+        *("delimiter", "sheet", "skip_lines", "fold"),
         *BATCHING_KEYS,
         *("vocab_path", "do_lower_case", "label_map", "chat_template"),
         *("split", "document"),

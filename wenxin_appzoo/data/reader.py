@@ -14,6 +14,7 @@ from wenxin_appzoo.common.workers import in_chunks, map_in_parallel
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached, content_digest, key_of
 from wenxin_appzoo.data.examples import Examples, write_examples
+from wenxin_appzoo.data.folds import rows_of_fold, take_fold
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import BATCHING_KEYS, LOCAL_KEYS, ReaderOptions
 from wenxin_appzoo.data.report import DataReport
@@ -49,6 +50,7 @@ class Reader(Registrable):
         self.name = name
         self.report = DataReport()
         self._stamps_at_load: list[Any] | None = None
+        self._other_folds: set[int] = set()
 
     @staticmethod
     def record(values: dict[str, Any], path: Path | str, line: int) -> Record:
@@ -132,6 +134,10 @@ class Reader(Registrable):
         key = self.cache_key("examples", assets.describe(), self.dependencies(assets))
         examples, self.report = cached(key, encode_into, read_back)
         self.report.announce(self.name, self.options.config, self.predicting)
+        if self.options.config.fold:
+            own = rows_of_fold(self)
+            self._other_folds = {row for row, is_own in enumerate(own) if not is_own}
+            return take_fold(self, examples, own)
         return examples
 
     def encode_chunk(
@@ -159,7 +165,7 @@ class Reader(Registrable):
 
     def used_records(self) -> Iterator[Record]:
         """After `load`, the record of each example, in order."""
-        skipped = {row["row"] for row in self.report.skipped_rows}
+        skipped = {row["row"] for row in self.report.skipped_rows} | self._other_folds
         return (record for row, record in enumerate(self.records()) if row not in skipped)
 
     def cache_key(self, *purpose: Any) -> str | None:
@@ -168,6 +174,7 @@ class Reader(Registrable):
             return None  # A user's class may depend on anything.
         options = asdict(self.options)
         options["config"] = {k: v for k, v in options["config"].items() if k not in BATCHING_KEYS}
+        del options["config"]["fold"]  # All folds are taken from one encoding.
         return key_of([purpose, type(self).__name__, options, self._content])
 
     def dependencies(self, assets: Assets) -> Any:

@@ -21,7 +21,10 @@ TRAIN_DATA, DEV_DATA = f"{READER}.data_path", "dataset_reader.dev_reader.config.
 PRETRAINED, LORA, OUTPUT = "model.pretrained", "model.lora", "trainer.output_path"
 PICKED = (PRETRAINED, TRAIN_DATA, DEV_DATA)  # From lists of what the workspace has.
 # The page decides these: it trains, in one process, into the run's folder.
-_NOT_OFFERED = (*PICKED, OUTPUT, "trainer.parallel", "trainer.is_do_train")
+_NOT_OFFERED = (
+    *(*PICKED, OUTPUT, "trainer.parallel", "trainer.is_do_train"),
+    "dataset_reader.train_reader.config.fold",  # A sweep sets it.
+)
 
 
 @dataclass
