@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": "check a config and its data, without loading weights",
     "plan": "estimate a run's memory, and propose a layout that fits",
     "train": "train, evaluate and export as a config says",
+    "sweep": "rank the settings of a grid, with cross-validation if asked",
     "eval": "score a config's trained model",
     "infer": "predict a file of rows",
     "chat": "talk to a language model",

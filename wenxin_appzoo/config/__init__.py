@@ -14,7 +14,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import import_user_module
-from wenxin_appzoo.config import checks, defaults
+from wenxin_appzoo.config import axes, checks, defaults
 from wenxin_appzoo.config.deployment import choose_model_to_score, erniekit_checkpoints
 from wenxin_appzoo.config.sections import UNUSED_READER_KEYS, schema
 from wenxin_appzoo.data.options import ReaderOptions
@@ -123,6 +123,15 @@ def translate_config(source: ConfigSource, overrides: Sequence[str]) -> Block:
     return block
 
 
+def config_as_written(source: ConfigSource, overrides: Sequence[str]) -> Block:
+    """Overridden, but neither translated nor checked, so that a sweep's axes are still in it."""
+    block, findings = read_config(source), Findings()
+    (erniekit if erniekit.recognises(block) else collie).apply_overrides(block, overrides)
+    _import_modules(block, findings)
+    findings.raise_errors()
+    return block
+
+
 def _in_our_spelling(
     source: ConfigSource, overrides: Sequence[str], command: Command, findings: Findings
 ) -> Block:
@@ -131,6 +140,7 @@ def _in_our_spelling(
     (erniekit if is_erniekits else collie).apply_overrides(block, overrides)
     block.pop("$schema", None)
     _import_modules(block, findings)
+    axes.refuse_sweep(block, findings)
     wenxin.translate(block, findings)
     if is_erniekits:
         erniekit.translate(block, findings, only_evaluates=command == "eval")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from wenxin_appzoo.common.config.options import Schema, object_schema, option
+from wenxin_appzoo.config.axes import KFold
 from wenxin_appzoo.data.options import ReaderOptions
 from wenxin_appzoo.inference.options import InferenceOptions
 from wenxin_appzoo.models.options import ModelOptions
@@ -21,6 +22,7 @@ UNUSED_READER_KEYS = {
         "skip_bad_rows": "prediction skips no row",
         "packing": "prompts are not packed",
         "split": "prediction skips no row",
+        "fold": "prediction skips no row",
     },
 }
 
@@ -31,6 +33,7 @@ class Readers:
     dev_reader: ReaderOptions | None = option(None, "The data that picks the best checkpoint.")
     test_reader: ReaderOptions | None = option(None, "Data that is only scored.")
     predict_reader: ReaderOptions | None = option(None, "The rows to predict.")
+    k_fold: KFold | None = option(None, "Cross-validation, for `wenxin sweep`.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,8 @@ _CONSTANTS = {"True": True, "False": False}
 
 def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Block:
     if isinstance(source, Mapping):
-        config = _extend(adopt(dict(source), Origin("config")), [])
+        stated = source if isinstance(source, Block) else dict(source)  # A Block has its origins.
+        config = _extend(adopt(stated, Origin("config")), [])
     else:
         config = _read_extended(Path(source), [])
     for override in overrides:

@@ -1,0 +1,70 @@
+"""Training a sweep's trials, one after another."""
+
+import gc
+import math
+import shutil
+import traceback
+from pathlib import Path
+from typing import Any
+
+from wenxin_appzoo.api.training import run_trainer
+from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, SUMMARY, saved_steps
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.files import read_json, write_json
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.runtime import load_paddle
+from wenxin_appzoo.sweep.grid import described
+from wenxin_appzoo.sweep.planning import Plan, Trial
+
+# Not summary.json, which a user's own rerun in this folder, with other settings, would replace.
+_RESULT = "trial.json"
+
+
+def result_of(trial: Trial) -> dict[str, Any] | None:
+    """The `metric`, `score` and `step` of a finished trial."""
+    path = trial.folder / _RESULT
+    return read_json(path) if path.exists() else None
+
+
+def run_trials(plan: Plan, failures: dict[Path, str]) -> None:
+    """`failures` gains the reason for each setting that fails, under its folder."""
+    trials = [(setting, trial) for setting in plan.settings for trial in setting.trials]
+    if finished := sum(result_of(trial) is not None for _, trial in trials):
+        log.info(f"{finished} of the {len(trials)} trials are already finished.")
+    for number, (setting, trial) in enumerate(trials, start=1):
+        if result_of(trial) or setting.folder in failures:  # One failed fold leaves no mean.
+            continue
+        setting.require_same_files()
+        load_paddle()  # Its absence is no fault of one trial.
+        fold = f", fold {trial.fold.held_out}" if trial.fold else ""
+        log.info(f"\nTrial {number} of {len(trials)}: {described(setting.values)}{fold}.")
+        try:
+            _train(trial, plan.keep_models)
+        except Exception as error:  # Paddle's own, such as a card out of memory, have many types.
+            ours = isinstance(error, UserError)
+            log.warning(f"Trial {number} failed: {error if ours else traceback.format_exc()}")
+            reason = str(error) if ours else f"{type(error).__name__}: {error}"
+            failures[setting.folder] = " ".join(reason.split())
+        _release_memory()
+
+
+def _train(trial: Trial, keep_models: bool) -> None:
+    folder = trial.folder
+    finished_by_user = (folder / SUMMARY).exists()
+    summary = run_trainer(trial.config, resume=bool(saved_steps(folder, CHECKPOINTS)))
+    best = dict(summary.get("best", {}))
+    step = best.pop("step", None)
+    if not best or not all(map(math.isfinite, best.values())):
+        raise UserError("The dev score is NaN or infinite. Check the rate and the dev data.")
+    ((metric, score),) = best.items()
+    write_json(folder / _RESULT, {"metric": metric, "score": score, "step": step})
+    if not (keep_models or finished_by_user):
+        for checkpoint in saved_steps(folder, CHECKPOINTS).values():
+            shutil.rmtree(checkpoint)
+
+
+def _release_memory() -> None:
+    gc.collect()  # A trainer and its model refer to each other.
+    paddle = load_paddle()
+    if paddle.get_device().startswith("gpu"):
+        paddle.device.cuda.empty_cache()
