@@ -1,10 +1,10 @@
 """`wenxin sweep`: what it ranks, what it resumes, and what it leaves alone."""
 
-import gc
 import os
 import signal
 import statistics
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -102,14 +102,18 @@ def test_the_best_dev_score_wins_and_test_data_is_not_scored(task, wenxin, metri
     assert {"dev_reader", "test_reader"} <= winner["dataset_reader"].keys()
 
 
-def test_a_failed_setting_is_shown_and_the_rest_go_on_in_freed_memory(task, wenxin):
-    def trainers():
-        return sum(type(each) is Trainer for each in gc.get_objects())
+def test_a_failed_setting_is_shown_and_the_rest_go_on_in_freed_memory(task, wenxin, monkeypatch):
+    models, prepare = [], Trainer.prepare
 
-    gc.collect()
-    before = trainers()
+    def prepare_alone(self, checkpoint):
+        assert not any(model() for model in models)
+        self.model.itself = [self.model]  # A cycle, which only a collection frees.
+        models.append(weakref.ref(self.model))
+        prepare(self, checkpoint)
+
+    monkeypatch.setattr(Trainer, "prepare", prepare_alone)
     table = wenxin("sweep", task, "--grid", f"{RATE}=1e30,1e-3", "--folds", 2)
-    assert trainers() == before
+    assert len(models) == 3  # The failed setting's second fold is not tried.
     good, bad = ranked()
     assert (good["rank"], bad["rank"], bad["values"]) == (1, None, {RATE: 1e30})
     assert "failed" in table.splitlines()[2] and "NaN" in table

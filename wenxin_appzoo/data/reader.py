@@ -134,7 +134,7 @@ class Reader(Registrable):
         key = self.cache_key("examples", assets.describe(), self.dependencies(assets))
         examples, self.report = cached(key, encode_into, read_back)
         self.report.announce(self.name, self.options.config, self.predicting)
-        if self.options.config.fold:
+        if self.options.config.fold and not self.predicting:
             own = rows_of_fold(self)
             self._other_folds = {row for row, is_own in enumerate(own) if not is_own}
             return take_fold(self, examples, own)

@@ -64,7 +64,7 @@ def _train(trial: Trial, keep_models: bool) -> None:
 
 
 def _release_memory() -> None:
-    gc.collect()  # A trainer and its model refer to each other.
+    gc.collect()  # A model that is part of a reference cycle would outlive its trial.
     paddle = load_paddle()
     if paddle.get_device().startswith("gpu"):
         paddle.device.cuda.empty_cache()
