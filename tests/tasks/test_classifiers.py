@@ -24,7 +24,7 @@ def topics(count, seed=0):
 
 def test_each_label_is_found_on_its_own(here, tiny):
     write("train.tsv", [(text, ",".join(names)) for text, names in topics(60)])
-    assert fit("MultiLabel", tiny, "train.tsv", "train.tsv", epoch=12, rate=5e-3)["dev"]["acc"] == 1
+    assert fit("MultiLabel", tiny, "train.tsv", "train.tsv", epoch=30, rate=3e-3)["dev"]["acc"] == 1
     found = [row["labels"] for row in wenxin.load("run").predict(["的门书", "的"])]
     assert found == [["book", "front door"], []]
     assert len(wenxin.load("run", threshold=0).predict("的")[0]["labels"]) == 3
@@ -71,13 +71,13 @@ def test_a_list_of_words_keeps_its_ids_and_travels(here):
     wenxin.train(config)
     assert wenxin.load_tokenizer("run").ids(["很好/Good//good/很"]) == [[3, 4, 1, 1]]
     assert wenxin.evaluate(config)["dev"] == read("run/summary.json")["dev"]
-    with pytest.raises(UserError, match="not the one that .* was trained with"):
+    with pytest.raises(UserError, match=r"not the one that .* was trained with"):
         wenxin.evaluate(config, ["dataset_reader.train_reader.config.split_char=|"])
 
 
 def test_what_does_not_suit_a_model_of_words_is_refused(here, tiny):
     write("train.tsv", reviews(8))
-    with pytest.raises(UserError, match="model.lora: a BagOfWords has no blocks"):
+    with pytest.raises(UserError, match=r"model.lora: a BagOfWords has no blocks"):
         fit("BagOfWords", None, "train.tsv", model={"lora": {}})
     with pytest.raises(UserError, match="does not fit the encoder"):
         fit("BagOfWords", tiny, "train.tsv")
@@ -144,7 +144,7 @@ def test_a_student_resumes_only_under_the_same_teaching(here, teacher):
 
 def test_a_teacher_of_other_classes_is_refused(here, teacher, tiny):
     taught = {"teacher": {"path": teacher}}
-    with pytest.raises(UserError, match="teacher.path: the teacher's classes are good, bad"):
+    with pytest.raises(UserError, match=r"teacher.path: the teacher's classes are good, bad"):
         fit("BagOfWords", None, write("other.tsv", [("天", "x"), ("地", "y")]), model=taught)
     with pytest.raises(UserError, match="only one is multi-label"):
         fit("MultiLabel", tiny, write("train.tsv", reviews(8)), model=taught)

@@ -115,7 +115,7 @@ def test_bad_rows_are_named(here, tiny):
     with pytest.raises(UserError, match=r"dev.tsv:1: label 'B-ORG'"):
         fit("Tagging", tiny, "train.tsv", "dev.tsv", skip_bad_rows=True)
     write_lines("ids.jsonl", [{"tokens": ["李", "明"], "ner_tags": [1, 0]}])
-    with pytest.raises(UserError, match="list the names in config.label_map"):
+    with pytest.raises(UserError, match=r"list the names in config.label_map"):
         fit("Tagging", tiny, "ids.jsonl")
     fit("Tagging", tiny, "ids.jsonl", label_map=["O", "B-PER"])
     assert read("run/data_report.json")["train_reader"]["used"] == 1

@@ -39,6 +39,7 @@ def unlabelled_reader(config: Config, model: Any, train: Reader) -> Reader | Non
     if not data_exists(teacher.data_path):
         raise config.error("model.teacher.data_path", f"'{teacher.data_path}' does not exist.")
     own_layout: dict[str, Any] = {"header": None, "columns": {}, "skip_lines": 0, "delimiter": None}
+    own_layout |= {"fold": None}
     options = replace(
         train.options,
         config=replace(train.options.config, data_path=teacher.data_path, **own_layout),

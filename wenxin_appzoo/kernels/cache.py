@@ -40,6 +40,7 @@ class Cached:
             (cache, cache.length, start, count)
             for cache, start, count in zip(caches, starts, counts, strict=True)
         ]
+        self.sequences = len(self._rows)
         self.positions = np.concatenate([old + np.arange(count) for _, old, _, count in self._rows])
         for cache, old, _, count in self._rows:
             if old + count > cache.capacity:
@@ -51,7 +52,7 @@ class Cached:
             return self.attend_reference(qkv, heads, layer)
         native.require_shape(qkv, len(self.positions), heads.width)
         mixed = native.empty(len(self.positions), heads.queries * heads.size)
-        native.library.attend_cached(qkv, mixed, self._table, len(self._rows), layer, *heads)
+        native.library.attend_cached(qkv, mixed, self.table, self.sequences, layer, *heads)
         return mixed
 
     def attend_reference(self, qkv: Tensor, heads: Heads, layer: int) -> Tensor:
@@ -69,7 +70,7 @@ class Cached:
         return heads.join(paddle.concat(results))
 
     @cached_property
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
         """A `Continuation` of cpu/attention.h for each row."""
         rows = [
             (c.keys.data_ptr(), c.values.data_ptr(), c.capacity, *rest) for c, *rest in self._rows

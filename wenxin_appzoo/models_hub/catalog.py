@@ -172,6 +172,18 @@ CATALOG = [
         ),
         ("ernie-gram-zh",),
     ),
+    Entry(
+        "ernie_m_1.0_base",
+        "ERNIE-M, multilingual, 12 layers of 768",
+        Archive(f"{_WENXIN}/ernie_m_1.0_base.tgz"),
+        ("ernie-m-base",),
+    ),
+    Entry(
+        "xlm_roberta_base",
+        "XLM-R, multilingual, 12 layers of 768",
+        Repository("FacebookAI/xlm-roberta-base"),
+        ("xlm-roberta-base",),
+    ),
     _skep("skep_ernie_1.0_large_ch", "Chinese", vocab_size=12800, hidden_act="relu"),
     _skep("skep_ernie_2.0_large_en", "English", vocab_size=30522, hidden_act="gelu"),
     Entry("ernie_3.0_ch", "ERNIE 3.0 10B", None),

@@ -1,6 +1,7 @@
 """Listening on a port, and running a web app there until a signal comes."""
 
 import ipaddress
+import os
 import signal
 import socket
 import sys
@@ -36,8 +37,10 @@ class Host:
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75))
 
         def stop(number: int, frame: FrameType | None) -> None:
-            if server.should_exit or not finish_requests:
+            if not finish_requests:
                 sys.exit()
+            if server.should_exit:
+                os._exit(0)  # An exception could land in a finaliser, which would swallow it.
             log.info("Stopping when running requests have finished. Another signal: at once.")
             server.should_exit = True
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from wenxin_appzoo.common.config.options import Schema
 
+Rows = dict[str, str]
+_HEADER = "| Key | Value | Default | Meaning |\n|---|---|---|---|\n"
 _INTRODUCTION = """# Options
 
 Every key of a config, for each `type`. `make docs` writes this page from the declarations in the
@@ -13,17 +15,36 @@ source. [Configs](config.md) describes the syntax.
 
 
 def reference_page(schema: Schema) -> str:
-    tables = dict(_tables("Top level", schema))
-    return "\n".join([_INTRODUCTION, *(f"## {title}\n\n{rows}" for title, rows in tables.items())])
+    tables, sections = dict(_tables("Top level", schema)), []
+    for index, (title, rows) in enumerate(tables.items()):
+        kind = title.partition(" ")[0]
+        earlier = {t: tables[t] for t in list(tables)[:index] if t.partition(" ")[0] == kind}
+        sections.append(f"## {title}\n\n{_section(rows, earlier)}")
+    return "\n".join([_INTRODUCTION, *sections])
 
 
-def _tables(title: str, schema: Schema) -> Iterator[tuple[str, str]]:
+def _section(rows: Rows, earlier: dict[str, Rows]) -> str:
+    """Types of a kind share most keys, so each says only how it differs from the nearest."""
+
+    def changes(title: str) -> tuple[Rows, list[str]]:
+        own = {key: row for key, row in rows.items() if earlier[title].get(key) != row}
+        return own, [f"`{key}`" for key in earlier[title] if key not in rows]
+
+    nearest = min(earlier, key=lambda title: sum(map(len, changes(title))), default=None)
+    if nearest is None or len(changes(nearest)[0]) == len(rows):
+        return _HEADER + "".join(rows.values())
+    own, dropped = changes(nearest)
+    opening = f"The keys of {nearest}" + (f", without {', '.join(dropped)}" if dropped else "")
+    return f"{opening}, and:\n\n{_HEADER}{''.join(own.values())}" if own else f"{opening}.\n"
+
+
+def _tables(title: str, schema: Schema) -> Iterator[tuple[str, Rows]]:
     keys = list(_keys(schema, ""))
-    rows = [
-        f"| `{key}` | {_kind(entry)} | {default} | {entry.get('description', '')} |\n"
+    rows = {
+        key: f"| `{key}` | {_kind(entry)} | {default} | {entry.get('description', '')} |\n"
         for key, entry, default in keys
-    ]
-    yield title, "| Key | Value | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows)
+    }
+    yield title, rows
     for _, entry, _ in keys:
         typed = entry.get("items", entry)
         for case in typed.get("allOf", []):

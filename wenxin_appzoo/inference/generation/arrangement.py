@@ -4,15 +4,19 @@ Each output's weights come to lie together, so that memory is read in order. A m
 are all exact in bf16, as those of most published models are, is held so. Arithmetic stays fp32.
 """
 
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from wenxin_appzoo.kernels.block import CompiledBlock
 from wenxin_appzoo.kernels.dense import linear_by_rows
 from wenxin_appzoo.kernels.grouped import grouped_by_rows
 from wenxin_appzoo.kernels.native import runs_natively
 from wenxin_appzoo.networks.blocks import GroupedLinear, Linear, is_plain
-from wenxin_appzoo.networks.decoder import Decoder
+from wenxin_appzoo.networks.decoder import Block, Decoder
+from wenxin_appzoo.quantization.products import Frozen
 
 
 def arrange_for_generation(network: Decoder) -> None:
@@ -33,6 +37,25 @@ def arrange_for_generation(network: Decoder) -> None:
     network.embeddings["word"] = _Lookup(table)
     if network.tied:
         network.head = _Product(table, None)
+    for index, block in enumerate(list(network.blocks)[:-1]):  # The last computes fewer tokens.
+        if compiled := _compiled(block):
+            network.blocks[index] = _OneCall(block, compiled)
+
+
+def _compiled(block: Block) -> CompiledBlock | None:
+    if block.sparse or block.attention_out.bias is not None or block.down.bias is not None:
+        return None
+    products = []
+    for layer in (block.qkv, block.attention_out, block.gate_up, block.down):
+        if isinstance(layer, _Product):
+            products.append((layer.rows, layer.bias))
+        elif isinstance(getattr(layer, "linear", None), Frozen):
+            products.append((layer.linear.matrix, layer.bias))
+        else:
+            return None
+    norms, config = (block.attention_norm.weight, block.mlp_norm.weight), block.config
+    settings = block.heads, config.family.interleaved_rope, config.rms_norm_eps
+    return CompiledBlock(products, norms, block.index, *settings)
 
 
 def _narrowest(values: np.ndarray) -> Tensor:
@@ -40,6 +63,15 @@ def _narrowest(values: np.ndarray) -> Tensor:
     if np.bitwise_or.reduce(bits, axis=None) & 0xFFFF == 0:
         values = (bits >> 16).astype(np.uint16)  # Which Paddle takes for bf16.
     return paddle.to_tensor(np.ascontiguousarray(values))
+
+
+class _OneCall(nn.Layer):
+    def __init__(self, block: Block, compiled: CompiledBlock) -> None:
+        super().__init__()
+        self.block, self.compiled = block, compiled
+
+    def forward(self, hidden: Tensor, context: Any) -> Tensor:
+        return self.compiled(hidden, context.cos, context.sin, context.layout)
 
 
 class _Product(nn.Layer):

@@ -7,6 +7,7 @@
 
 #include "adamw.h"
 #include "attention.h"
+#include "block.h"
 #include "rounding.h"
 
 namespace {
@@ -72,13 +73,17 @@ PyObject* bound(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 
 #define KERNEL(name) {#name, (PyCFunction)(void (*)())bound<::name>, METH_FASTCALL, nullptr}
 PyMethodDef kernels[] = {
-    KERNEL(set_threads),   KERNEL(matmul),         KERNEL(attend),
-    KERNEL(attend_cached), KERNEL(norm),           KERNEL(norm_backward),
-    KERNEL(gelu),          KERNEL(swiglu),         KERNEL(rotate),
-    KERNEL(dropout),       KERNEL(adamw),          KERNEL(squared_norm),
-    KERNEL(score_targets), KERNEL(grouped_matmul), KERNEL(grouped_outer),
-    KERNEL(coded_matmul),  KERNEL(int8_matmul),    KERNEL(hadamard),
-    KERNEL(round_to),      KERNEL(transpose),      {},
+    KERNEL(set_threads),   KERNEL(matmul),
+    KERNEL(attend),        KERNEL(attend_cached),
+    KERNEL(norm),          KERNEL(norm_backward),
+    KERNEL(gelu),          KERNEL(swiglu),
+    KERNEL(rotate),        KERNEL(dropout),
+    KERNEL(adamw),         KERNEL(squared_norm),
+    KERNEL(score_targets), KERNEL(grouped_matmul),
+    KERNEL(grouped_outer), KERNEL(coded_matmul),
+    KERNEL(int8_matmul),   KERNEL(hadamard),
+    KERNEL(round_to),      KERNEL(transpose),
+    KERNEL(decoder_block), {},
 };
 
 // How many of the wider builds this processor can run: none, avx2, avx512, or also vnni.

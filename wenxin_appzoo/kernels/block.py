@@ -1,0 +1,53 @@
+"""A dense decoder block as one compiled call, for generation on a CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor
+
+from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels.cache import Cached
+from wenxin_appzoo.kernels.coded import Coded
+from wenxin_appzoo.kernels.codes import KINDS
+from wenxin_appzoo.kernels.heads import Heads
+
+Product = tuple[Tensor | Coded, Tensor | None]  # Rows of fp32 or bf16, or codes; and any bias.
+
+
+@dataclass
+class CompiledBlock:
+    """`products` are qkv, attention_out, gate_up and down. The second and last have no bias."""
+
+    products: Sequence[Product]
+    norms: tuple[Tensor, Tensor]
+    index: int
+    heads: Heads
+    interleaved: bool
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        layers = [_layer(*product) for product in self.products]
+        self._table, self._width = paddle.to_tensor(layers, "int64"), layers[0][-1]
+        self._widest = max(size for layer in layers for size in layer[-2:])
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Cached) -> Tensor:
+        rows = len(layout.positions)
+        native.require_shape(hidden, rows, self._width)
+        out, scratch = native.empty(rows, self._width), native.empty(3 * rows, self._widest)
+        native.library.decoder_block(
+            *(hidden, out, scratch, self._table, *self.norms, cos, sin),
+            *(layout.table, layout.sequences, rows, self.index, *self.heads),
+            *(self.interleaved, self.epsilon),
+        )
+        return out
+
+
+def _layer(matrix: Tensor | Coded, bias: Tensor | None) -> list[int]:
+    """A `Layer` of cpu/block.h."""
+    offsets = 0 if bias is None else bias.data_ptr()
+    if isinstance(matrix, Coded):
+        places = matrix.packed.data_ptr(), matrix.scales.data_ptr(), offsets
+        return [*places, KINDS.index(matrix.kind), matrix.outputs, matrix.inputs]
+    storage = -1 if matrix.dtype == paddle.bfloat16 else -2
+    return [matrix.data_ptr(), 0, offsets, storage, *matrix.shape]

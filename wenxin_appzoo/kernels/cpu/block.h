@@ -1,0 +1,48 @@
+// A dense decoder block in one call. For one new token, Python would cost as much as the products.
+#pragma once
+
+#include "attention.h"
+#include "coded.h"
+#include "rowwise.h"
+
+enum Storage { kFloats = -2, kBf16 = -1 };  // Or a Kind.
+
+// A linear layer, with a row for each output. See kernels/block.py.
+struct Layer {
+  const void* weights;
+  const float *scales, *bias;
+  Index storage, outputs, inputs;
+
+  void apply(const float* x, const float* residual, float* y, Index rows) const {
+    const float* addend = residual ? residual : bias;
+    Index step = residual ? outputs : 0;
+    if (storage < 0)
+      return matmul(x, weights, addend, y, rows, outputs, inputs, false, true, step,
+                    storage == kBf16);
+    coded_matmul(x, static_cast<const int8_t*>(weights), scales, addend, y, nullptr, 1, rows,
+                 outputs, inputs, storage, false, step);
+  }
+};
+
+// The kernels of `Block.forward`, in its order, so that the result is the same to the last bit.
+inline void decoder_block(const float* hidden, float* out, float* scratch, const Index* table,
+                          const float* attention_norm, const float* mlp_norm, const float* cos,
+                          const float* sin, const Index* caches, Index sequences, Index rows,
+                          Index index, Index heads, Index groups, Index size, bool interleaved,
+                          float epsilon) {
+  Layer layers[4];
+  std::memcpy(layers, table, sizeof layers);
+  auto [qkv, attention_out, gate_up, down] = layers;
+  Index width = qkv.inputs, widest = std::max({width, qkv.outputs, gate_up.outputs});
+  float *a = scratch, *b = a + rows * widest, *attended = b + rows * widest;
+
+  norm(hidden, attention_norm, nullptr, a, rows, width, epsilon);
+  qkv.apply(a, nullptr, b, rows);
+  rotate(b, cos, sin, a, rows, qkv.outputs, heads + groups, size, interleaved, 1);
+  attend_cached(a, b, caches, sequences, index, heads, groups, size);
+  attention_out.apply(b, hidden, attended, rows);
+  norm(attended, mlp_norm, nullptr, a, rows, width, epsilon);
+  gate_up.apply(a, nullptr, b, rows);
+  swiglu(b, nullptr, a, rows, down.inputs);
+  down.apply(a, attended, out, rows);
+}
