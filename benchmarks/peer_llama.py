@@ -17,6 +17,13 @@ from workloads import NEW_TOKENS, PROMPTS, prompt_tokens
 from wenxin_appzoo.common.runtime import default_threads
 
 SETTINGS = Path("llama_settings.json")
+_REPORTED_AS = {
+    "-t": "n_threads",
+    "-fa": "flash_attn",
+    "-ub": "n_ubatch",
+    "-mmp": "use_mmap",
+    "-lm": "load_mode",  # Newer builds have this in place of -mmp.
+}
 
 
 def bench(model: str, settings: list[str], repeats: int) -> list[dict[str, Any]]:
@@ -31,10 +38,16 @@ def tune(model: str) -> str:
     most = default_threads()
     threads = ",".join(str(count) for count in {most, max(1, most // 2), max(1, most // 4)})
     # In pieces of under 32 tokens, the prompt goes to llama.cpp's own product instead of BLAS.
-    results = bench(model, ["-t", threads, "-fa", "0,1", "-mmp", "0,1", "-ub", "24,512"], repeats=2)
+    tried = {"-t": threads, "-fa": "0,1", "-ub": "24,512"}
+    usage = subprocess.run(["llama-bench", "--help"], capture_output=True, text=True).stdout
+    tried |= {"-lm": "none,mmap"} if "--load-mode" in usage else {"-mmp": "0,1"}
+    results = bench(model, [word for pair in tried.items() for word in pair], repeats=2)
     best = min(results, key=lambda result: min(result["samples_ns"]))
-    flags = {"-t": "n_threads", "-fa": "flash_attn", "-mmp": "use_mmap", "-ub": "n_ubatch"}
-    settings = [word for flag, key in flags.items() for word in (flag, str(int(best[key])))]
+    found = {flag: best[_REPORTED_AS[flag]] for flag in tried}
+    values = {
+        flag: value if isinstance(value, str) else int(value) for flag, value in found.items()
+    }
+    settings = [str(word) for pair in values.items() for word in pair]
     SETTINGS.write_text(json.dumps(settings))
     return f"llama.cpp {best['build_commit']}, built for {features(model)}: {' '.join(settings)}"
 
