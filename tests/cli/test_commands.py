@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.language import write_decoder
+from tests.servers import started
 from tests.support import ROOT, read, reviews, shell, write
 
 # Fails if the command imports Paddle, which takes seconds.
@@ -126,6 +127,23 @@ def test_the_docs_example_adds_a_class_of_each_kind(task):
     done = shell("wenxin", "export", "run", "--to", "out", check=False)
     assert done.returncode == 2 and "`imports`" in done.stderr
     shell("wenxin", "export", "run", "--to", "out", "--imports", "my_classes.py")
+
+
+def test_the_docs_example_adds_a_task(here, encoder):
+    page = (ROOT / "docs/new-task.md").read_text(encoding="utf-8")
+    module, config = re.findall(r"```(?:python|json)\n(.*?)```", page, re.DOTALL)
+    write("regression.py", module)
+    write("stars.json", config)
+    for name, count in (("train", 160), ("dev", 10)):
+        write(f"{name}.tsv", [(t, 1 + (y == "good")) for t, y in reviews(count, seed=count)])
+    quick = "dataset_reader.train_reader.config.epoch=4", "model.optimization.learning_rate=5e-3"
+    done = shell("wenxin", "train", "stars.json", f"model.pretrained={encoder}", *quick)
+    assert json.loads(done.stdout)["dev"]["mean_error"] < 0.25
+    shell("wenxin", "infer", "stars.json")
+    assert [round(row["score"]) for row in read("output/stars.jsonl")] == [1, 2] * 5
+    with started("serve", "output/stars", "--imports", "regression") as server:
+        answer = server.request("POST", "/v1/classify", json={"input": "天好"}).json()
+    assert round(answer["data"][0]["score"]) == 2
 
 
 def test_the_page_of_options_is_current():

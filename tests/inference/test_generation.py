@@ -1,5 +1,6 @@
 """Generation and exports of a tiny decoder that has learned a few replies by heart."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,13 @@ import wenxin_appzoo as wenxin
 from tests.language import FACTS, write_decoder, write_language_tasks
 from tests.support import read, write
 from wenxin_appzoo.api import infer
+from wenxin_appzoo.api.quantizing import Request, quantize
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.inference import export
-from wenxin_appzoo.inference.generation import decoding
+from wenxin_appzoo.inference.generation import arrangement, decoding
+from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels.block import CompiledBlock
 
 PROMPTS, REPLIES = list(FACTS), list(FACTS.values())
 SAMPLED = {"temperature": 3.0, "top_k": 40, "top_p": 0.95, "max_new_tokens": 12}
@@ -183,3 +187,26 @@ def test_arranging_weights_for_generation_rounds_none(here, exact_in_bf16):
     eager, graph = (wenxin.load("graph", runtime=kind).runtime for kind in ("eager", "graph"))
     np.testing.assert_allclose(eager(rows), graph(rows), atol=2e-5)
     assert ("bfloat16" in str(eager._model.network.head.rows.dtype)) == exact_in_bf16
+
+
+@pytest.mark.parametrize("stored", ["fp32", "bf16", "wint8", "nf4"])
+def test_a_block_in_one_call_equals_its_layers(here, monkeypatch, stored):
+    if native.library is None:
+        pytest.skip("needs the compiled kernels")
+    folder = write_decoder(here / "model", model_type="qwen2")
+    weights, rng = load_file(folder / "model.safetensors"), np.random.default_rng(0)
+    for name in [name for name in weights if re.search("[qkv]_proj", name)]:
+        weights[name.replace("weight", "bias")] = rng.normal(size=len(weights[name])).astype("f")
+    if stored == "bf16":
+        weights = {k: (v.view(np.uint32) & 0xFFFF0000).view("f") for k, v in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    if stored in ("wint8", "nf4"):
+        folder = quantize(Request(model=str(folder), method=stored, to=here / "small"))["path"]
+    rows = Examples.of([{"input_ids": rng.integers(250, size=n)} for n in (2, 70, 9)])
+
+    calls, call = [], CompiledBlock.__call__
+    monkeypatch.setattr(CompiledBlock, "__call__", lambda *a: calls.append(1) or call(*a))
+    at_once = wenxin.load(folder).runtime(rows)
+    assert calls
+    monkeypatch.setattr(arrangement, "_compiled", lambda _: None)
+    np.testing.assert_array_equal(at_once, wenxin.load(folder).runtime(rows))

@@ -105,8 +105,9 @@ def _from_archive(source: Archive, downloads: Path, folder: Path) -> None:
         finally:
             archive.unlink()  # Used or bad: no later run wants it.
         # The model may be wrapped in a folder of its own.
-        top = next(Path(unpacked).rglob(ERNIE_CONFIG), Path(unpacked, ERNIE_CONFIG)).parent
-        if lacking := [n for n in (PARAMS, VOCAB, ERNIE_CONFIG) if not (top / n).exists()]:
+        files = (PARAMS, *source.names)
+        top = next(Path(unpacked).rglob(files[-1]), Path(unpacked, files[-1])).parent
+        if lacking := [name for name in files if not (top / name).exists()]:
             raise UserError(f"{source.url} is not a Wenxin model: it lacks {', '.join(lacking)}.")
         for path in top.iterdir():
             shutil.move(path, draft)

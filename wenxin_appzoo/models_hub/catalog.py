@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from wenxin_appzoo.models_hub import ernie_sizes
+from wenxin_appzoo.models_hub import ernie_sizes, layout
 
 _PADDLENLP = "https://bj.bcebos.com/paddlenlp/models/transformers"
 _WENXIN = "https://bj.bcebos.com/wenxin-models"
@@ -27,9 +27,10 @@ class Files:
 
 @dataclass(frozen=True)
 class Archive:
-    """A .tgz of a folder in Wenxin's layout."""
+    """A .tgz of a folder in Wenxin's layout. `names` are those of its vocabulary and config."""
 
     url: str
+    names: tuple[str, str] = (layout.VOCAB, layout.ERNIE_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ CATALOG = [
     Entry(
         "ernie_m_1.0_base",
         "ERNIE-M, multilingual, 12 layers of 768",
-        Archive(f"{_WENXIN}/ernie_m_1.0_base.tgz"),
+        Archive(f"{_WENXIN}/ernie_m_1.0_base.tgz", (layout.ERNIE_M_VOCAB, layout.ERNIE_M_CONFIG)),
         ("ernie-m-base",),
     ),
     Entry(

@@ -55,14 +55,15 @@ def fill(folder: Path, name: str) -> None:
 def _arrange(model: Path) -> dict[Path, Path]:
     """For each file of the new folder, the file of `model` to copy there."""
     files = layout.files_in(model) if model.is_dir() else set()
-    config = next((name for name in (layout.ERNIE_CONFIG, layout.CONFIG) if name in files), None)
+    configs = layout.ERNIE_M_CONFIG, layout.ERNIE_CONFIG, layout.CONFIG
+    config = next((name for name in configs if name in files), None)
     weights = layout.PARAMS if layout.PARAMS in files else layout.best_weights(files)
     if not config or not weights or files.isdisjoint(layout.VOCABULARIES):
         raise UserError(f"{model} is not a folder with a model's config, weights and vocabulary.")
 
     tokenizer = files.intersection(layout.SETTINGS + layout.VOCABULARIES)
     copies = {Path(name): model / name for name in tokenizer}
-    copies[Path(layout.ERNIE_CONFIG)] = model / config
+    copies[Path(layout.ERNIE_CONFIG if config == layout.CONFIG else config)] = model / config
     if weights == layout.SHARD_INDEX:
         names = [weights, *layout.shards(model / weights)]
         return copies | {Path(layout.PARAMS, name): model / name for name in names}

@@ -9,6 +9,7 @@ from wenxin_appzoo.common.files import read_json
 PARAMS = "params"
 VOCAB = "vocab.txt"
 ERNIE_CONFIG = "ernie_config.json"
+ERNIE_M_VOCAB, ERNIE_M_CONFIG = "erniem.vocab.txt", "ernie_m_1.0_base_config.json"
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -27,6 +28,7 @@ SETTINGS = (
 VOCABULARIES = (
     "tokenizer.json",
     VOCAB,
+    ERNIE_M_VOCAB,
     "vocab.json",
     "tokenizer.model",
     "sentencepiece.bpe.model",
