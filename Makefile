@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 DATA ?= ../shared/data
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses $(JOBS) --dist worksteal
 
 .PHONY: demo demo-chat test test-gpu parity lint docs bench
 
@@ -42,7 +44,7 @@ demo-chat: $(VENV)/.cpu
 
 # Needs no PyTorch, no model and no network.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --quiet --ignore tests/parity
+	$(PYTEST) --ignore tests/parity
 
 # In your own environment, with paddlepaddle-gpu: .venv holds Paddle's CPU build.
 test-gpu:
@@ -50,7 +52,7 @@ test-gpu:
 
 # Against transformers, real weights, other tools' files, and a real installation.
 parity: $(VENV)/.parity
-	$(BIN)/python -m pytest --quiet -rs tests/parity
+	$(PYTEST) -rs tests/parity
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """What quantisation costs and gains: python benchmarks/quantization.py DATA FOLDER [PART ...]
 
-The parts are methods, qat, lora, classifier and speed. The last times what `methods` and
-`classifier` left in FOLDER, and needs the machine to itself.
+The parts are methods, qat, lora, classifier and speed. Some use what `methods` and
+`classifier` left in FOLDER, and the last needs the machine to itself.
 """
 
 import json
@@ -53,8 +53,9 @@ def qat(folder: Path) -> None:
 
 def lora(folder: Path) -> None:
     config = CONFIGS / "instructions.json"
-    start = ["model.lora=null", f"trainer.load_parameters={SMOLLM}", "trainer.output_path=start"]
-    print("start", wenxin(folder, "eval", config, *start), flush=True)
+    for model in (SMOLLM, "wint8"):  # Each run falls from a start of its own.
+        start = ["model.lora=null", f"trainer.load_parameters={model}", "trainer.output_path=start"]
+        print(model, wenxin(folder, "eval", config, *start), flush=True)
     for settings in ([], ["model.quantization.type=wint8"]):
         run = f"trainer.output_path=lora{len(settings)}"
         print(*settings, wenxin(folder, "train", config, run, *settings), flush=True)

@@ -365,14 +365,17 @@ class TestSentencePiece:
         files = {"tokenizer.model": trained("bpe"), "tokenizer_config.json": {"legacy": legacy}}
         assert "".join(read(files).tokenize("the</s>the")) == "▁the" + expected
 
-    @pytest.mark.parametrize("beside", [{}, {"erniem.vocab.txt": "[CLS]\n[SEP]\n[UNK]\n▁the\n"}])
-    def test_fairseq_ids_are_shifted(self, read, beside):
+    @pytest.mark.parametrize("listed", [False, True])
+    def test_fairseq_ids_are_shifted(self, read, listed):
+        oracle, mask = native("unigram"), "[MASK]" if listed else "<mask>"
+        pieces = map(oracle.id_to_piece, range(3, oracle.get_piece_size()))
+        listing = "\n".join(["[CLS]", "[PAD]", "[SEP]", "[UNK]", *pieces, mask])
+        beside = {"erniem.vocab.txt": listing} if listed else {}
         tokenizer = read({"sentencepiece.bpe.model": trained("unigram"), **beside})
-        oracle = native("unigram")
         shifted = [piece + 1 for piece in oracle.encode("the room")]
         assert tokenizer("the room😀", "")["input_ids"] == [0, *shifted, 3, 2, 2, 2]
         assert tokenizer.pad_id == 1
-        assert tokenizer.token_id("<mask>") == oracle.get_piece_size() + 1
+        assert tokenizer.token_id(mask) == oracle.get_piece_size() + 1
 
     def test_an_unknown_numbering_is_refused(self, read):
         config = {"tokenizer_class": "CamembertTokenizer"}

@@ -117,14 +117,14 @@ def test_each_key_without_effect_is_listed_once(theirs, said):
     [
         ("trainer.ramdom_seed=one", "trainer.ramdom_seed: expected a whole number"),
         (f"{TEXT}.reader.type=ErnieTextFeildReader", r"fields\[0\]\.reader\.type"),
-        (f"{TEXT}.tokenizer.type=CustomTokenizer", "'CustomTokenizer' is not supported"),
+        (f"{TEXT}.tokenizer.type=LACTokenizer", "'LACTokenizer' is not supported"),
         (TEXT + '.tokenizer.params={"lower": 1}', r"tokenizer\.params\.lower: unknown key"),
         (
             "dataset_reader.train_reader.config.extra_params.maxlen=3",
             r"extra_params\.maxlen: unknown",
         ),
         ("model.embedding.mem_len=128", "recurrence memory is not supported"),
-        ("model.type=BowClassification", "Wenxin's 'BowClassification' is not supported"),
+        ("model.type=ErnieInfillingGeneration", "wenxin init text_generation"),
         ("trainer.use_sharding=maybe", "use_sharding: expected true or false"),
     ],
 )
