@@ -16,6 +16,7 @@ from tests.language import FACTS, write_rows
 from tests.pictures import question, shape
 from tests.servers import started
 from tests.support import read, reviews, write
+from tests.zoo import fit, write_lines, write_zoo_encoder
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -195,6 +196,31 @@ def test_from_an_uploaded_config_to_a_chat_in_chinese(visit, ui):
     [server] = [c for c in psutil.Process(ui.process.pid).children() if "serve" in c.cmdline()]
     ui.process.send_signal(signal.SIGHUP)
     assert ui.process.wait(60) == 0 and not server.is_running()
+
+
+def test_a_sample_of_words_trains_as_it_is_and_spans_are_shown(visit):
+    tiny, text = write_zoo_encoder(Path("tiny")), "李明生于苏州"
+    tags = write("tags.tsv", [(" ".join(text), "B-PER I-PER O O B-LOC I-LOC")])
+    triple = {"predicate": "出生地", "subject": "李明", "object": "苏州"}
+    triples = write_lines("triples.jsonl", [{"text": text, "spo_list": [triple]}])
+    for kind, data in (("Tagging", tags), ("Extraction", triples)):
+        fit(kind, tiny, data, epoch=60, run=f"workspace/runs/{kind}")
+    page = visit("en-GB")
+    page.get_by_text("Match: bag of words").click()
+    expect(page.locator(".cm-content")).to_contain_text("BagOfWordsRanking")
+    expect(page.get_by_text("2. Model")).to_be_hidden()
+    press(page, "Start training")
+    shows(page, "Status", "Finished")
+
+    press(page, "Try", "tab")
+    for kind, found in (("Tagging", "LOC: 苏州  [4, 6)"), ("Extraction", "李明 → 出生地 → 苏州")):
+        choose(page, "Model to try", f"runs/{kind}")
+        press(page, "Load")
+        shows(page, "Server", f"runs/{kind}")
+        field(page, "Text").fill(text)
+        press(page, "Find")
+        shows(page, "Found in the text", re.escape(found))
+        look(page, kind)
 
 
 def test_a_chat_about_an_uploaded_picture(visit):
