@@ -32,7 +32,8 @@ def test_init_train_and_infer(here, encoder, source):
         str(here)
         in run("python", "-c", "import wenxin_appzoo; print(wenxin_appzoo.__file__)").stdout
     )
-    assert (packages / "wenxin_appzoo/models_hub/download_ernie_3.0_ch.sh").exists()
+    committed = shell("git", "ls-tree", "-r", "--name-only", "HEAD", "wenxin_appzoo", cwd=ROOT)
+    assert [name for name in committed.stdout.splitlines() if not (packages / name).exists()] == []
     trained = run(
         "python",
         "run_trainer.py",
