@@ -195,12 +195,10 @@ def test_smollm_logits_and_greedy_replies(here):
 
     for name in (SMOLLM, wenxin.export(SMOLLM, "graph", "paddle")):
         model = wenxin.load(name, runtime="eager" if name == SMOLLM else "graph")
-        prompts = [
-            row.tolist()
-            for row in model.reader.encode_items(PROMPTS, model.assets).rows("input_ids")
-        ]
+        batch = model.reader.encode_items(PROMPTS, model.assets)
+        prompts = [row.tolist() for row in batch.each("input_ids")]
         settings = replace(model.options.generation, max_new_tokens=32)
-        tokens = {i: prompts[i] + reply.tokens for i, reply, _ in model._decode(prompts, settings)}
+        tokens = {i: prompts[i] + reply.tokens for i, reply, _ in model._decode(batch, settings)}
         assert [tokens[i] for i in range(10)] == list(rows)
         assert [model.generate(prompt, max_new_tokens=32) for prompt in PROMPTS] == list(replies)
 
