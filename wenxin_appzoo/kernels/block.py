@@ -34,6 +34,8 @@ class CompiledBlock:
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Cached) -> Tensor:
         rows = len(layout.positions)
         native.require_shape(hidden, rows, self._width)
+        for angles in (cos, sin):
+            native.require_shape(angles, rows, 1, self.heads.size // 2)
         out, scratch = native.empty(rows, self._width), native.empty(3 * rows, self._widest)
         native.library.decoder_block(
             *(hidden, out, scratch, self._table, *self.norms, cos, sin),
