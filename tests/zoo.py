@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 
 import wenxin_appzoo as wenxin
 from tests.support import ENCODER, TASKS, encoder_weights, write
+from wenxin_appzoo.api import check
 
 SPECIAL = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]"]
 PIECES = ["play", "##ing", "new", "york", "ann", "##ie", "in", "is", "115"]
@@ -43,3 +44,8 @@ def fit(*arguments, **settings):
 
 def write_lines(path, rows):
     return write(Path(path), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def rows_seen(config):
+    """The first training rows as `wenxin check` shows them, without their places."""
+    return [line.partition(": ")[2] for line in check(config).split("\n") if "->" in line]

@@ -1,13 +1,14 @@
 """Tags on words, through subwords, to entities in the raw text."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 import wenxin_appzoo as wenxin
 from tests.support import read, write
-from tests.zoo import config_for, fit, write_lines
+from tests.zoo import config_for, fit, rows_seen, write_lines
 from wenxin_appzoo.api import check, infer
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.spans.entities import Scheme
@@ -90,6 +91,12 @@ FILES = {
     "spaces.txt": conll(" "),
     "tabs.tsv": conll("\t").replace("\n", "\r\n"),
     "columns.conll": "-DOCSTART- -X- O\n\n" + conll(" ", "NN "),
+    "comments.conll": "# sent_id = 1\n" + conll("\t"),
+    "named.txt": "Word Tag\n" + conll(" "),
+    "sheet.csv": "word,tag\n" + conll(",").replace("\n\n", "\n,\n"),
+    "counted.txt": re.sub(r"(?m)^(?=.)", "7 ", conll(" ")),
+    "pandas.csv": "Tokens,NER Tags\n"
+    + "".join(f'"{text.split()}","{tags.split()}"\n' for text, tags in CHINESE),
     "lists.jsonl": "".join(
         json.dumps({"id": 1, "text": "?", "tokens": text.split(), "ner_tags": tags.split()}) + "\n"
         for text, tags in CHINESE
@@ -105,6 +112,51 @@ def test_each_layout_gives_the_same_rows(here, tiny, name):
 
     assert seen(write(name, FILES[name])) == seen(write("plain.txt", CHINESE))
     assert any(line.endswith("->  PER, LOC") for line in seen(name))
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('" 李 "\tO B-PER O\n" 明\tO B-PER\n去 "\tO O\n', ["PER", "PER", "none"]),
+        ('" O\n李 B-PER\n\n" O\n', ["PER", "none"]),
+        ("李 NR\n去 VV\n\n好 VA\n的 SP\n", ["NR, VV", "VA, SP"]),
+    ],
+    ids=["quotes in rows", "quotes in lines", "parts of speech"],
+)
+def test_words_and_tags_of_any_kind_keep_their_rows(here, tiny, content, expected):
+    seen = rows_seen(config_for("Tagging", tiny, write("train.txt", content)))
+    assert [row.partition("->  ")[2] for row in seen] == expected
+
+
+MISREAD = {
+    "stray.tsv": ([*CHINESE, ("好 的", "O 0")], "stray.tsv:5: the tag '0' stands among"),
+    "swapped.tsv": ([row[::-1] for row in CHINESE], "the tags stand where the words should"),
+    "remarks.txt": (re.sub(r"(?m)(?<=.)$", " ok", conll(" ")), "column 2 holds tags"),
+    "commas.txt": (conll(","), "every row has one word and one tag"),
+    "unbroken.txt": (conll(" ") + "好\n", r"unbroken.txt:25: expected 2 column"),
+    "trees.conllu": ("1\t李\t李\tPROPN" + "\t_" * 6 + "\n", "several columns of tags"),
+}
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_a_file_that_would_teach_the_wrong_tags_is_refused(here, tiny, name):
+    content, message = MISREAD[name]
+    with pytest.raises(UserError, match=message):
+        check(config_for("Tagging", tiny, write(name, content)))
+
+
+def test_a_file_to_predict_gives_its_own_texts(here, tagger):
+    def texts(name, content):
+        reader = {"config": {"data_path": str(write(name, content))}}
+        inference = {"inference_model_path": str(tagger), "output_path": "out.txt"}
+        infer({"dataset_reader": {"predict_reader": reader}, "inference": inference})
+        return [line.split("\t")[0] for line in Path("out.txt").read_text("utf-8").splitlines()]
+
+    assert texts("quoted.txt", '"李明"\nVitamin E\n') == ['"李明"', "Vitamin E"]
+    assert texts("short.txt", "Vitamin E\n") == ["Vitamin E"]
+    assert len(texts("words.conll", "李\n明\n\n好\n")) == 2
+    with pytest.raises(UserError, match=r"ids.tsv:1: '李明去苏州' stands where tags would"):
+        texts("ids.tsv", [("q1", "李明去苏州")])
 
 
 def test_bad_rows_are_named(here, tiny):
@@ -129,6 +181,8 @@ def test_bad_rows_are_named(here, tiny):
         ("B_A L_A U_B", [("A", 0, 2), ("B", 2, 3)]),
         ("n-B n-I v-B O", [("n", 0, 2), ("v", 2, 3)]),
         ("NN NN VB", [("NN", 0, 1), ("NN", 1, 2), ("VB", 2, 3)]),
+        ("A-B A-L A-U", [("A", 0, 2), ("A", 2, 3)]),
+        ("M M NN", [("M", 0, 1), ("M", 1, 2), ("NN", 2, 3)]),
         ("B E S", [("entity", 0, 2), ("entity", 2, 3)]),
     ],
 )

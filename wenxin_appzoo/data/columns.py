@@ -70,8 +70,17 @@ def is_header(row: Row, names: Sequence[str], config: ColumnsConfig) -> bool:
     return not row.fault and _header(row, names, replace(config, header=None)) is not None
 
 
+def has_name(row: Row, name: str) -> bool:
+    """Whether a cell, or a JSON object's key, is that name in any case."""
+    return _plain(name) in map(_plain, row.cells)
+
+
 def is_known_name(name: str) -> bool:
     return any(_plain(name) in (field, *others) for field, others in _OTHER_NAMES.items())
+
+
+def names_labels(name: str) -> bool:
+    return _plain(name) in ("label", *_OTHER_NAMES["label"])
 
 
 def count_texts(first: Row, config: ColumnsConfig) -> int:

@@ -10,11 +10,12 @@ from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.data.columns import Columns, is_header, is_known_name, match_columns
+from wenxin_appzoo.data.columns import Columns, has_name, is_header, is_known_name, match_columns
 from wenxin_appzoo.data.options import (
     ColumnsReaderOptions,
     FieldOptions,
     LabelFieldOptions,
+    MultiLabelFieldOptions,
     TextFieldOptions,
 )
 from wenxin_appzoo.data.reader import Record
@@ -22,6 +23,7 @@ from wenxin_appzoo.data.tables import Row, data_files, read_rows
 
 _NUMBER_OR_DATE = re.compile(r"[0-9][0-9 .:/T-]*")
 _ROWS_SAMPLED = 50
+_ROWS_TO_FIND_A_LABEL = 2000
 _MOST_TITLE_ROWS = 5
 
 
@@ -82,14 +84,29 @@ class FieldFiles:
         one_column = (
             self._predicting and sum(isinstance(f, TextFieldOptions) for f in self._known) < 2
         )
-        rows, head, sound = read_rows(path, self._config, one_column), [], []
+        rows, head, sound = self._rows(path, one_column), [], []
         for row in rows:
             head += [row] if row.line > self._config.skip_lines else []
             sound += [row] if not row.blank and not row.fault else []
             if len(sound) > _MOST_TITLE_ROWS:
                 break
         first = self._below_titles(path, sound) if sound else None
-        return first, chain(head, rows)
+        rows = chain(head, rows)
+        if first and isinstance(first.cells, list) and first.width < len(first.cells):
+            return self._with_labels(first, rows)
+        return first, rows
+
+    def _rows(self, path: Path, one_column: bool) -> Iterator[Row]:
+        return read_rows(path, self._config, one_column)
+
+    def _with_labels(self, first: Row, rows: Iterator[Row]) -> tuple[Row, Iterator[Row]]:
+        """An empty last cell may be a row without labels, and then a later row shows the width."""
+        several = any(isinstance(field, MultiLabelFieldOptions) for field in self._known)
+        if not several or self._config.header or is_header(first, [], self._config):
+            return first, rows
+        head = list(islice(rows, _ROWS_TO_FIND_A_LABEL))
+        fitting = (row for row in head if not row.fault and row.width <= len(first.cells))
+        return max((first, *fitting), key=lambda row: row.width), chain(head, rows)
 
     def _below_titles(self, path: Path, rows: list[Row]) -> Row:
         """Rows above a header that we know are a title."""
@@ -111,7 +128,7 @@ class FieldFiles:
 
     def _match(self, path: Path, first: Row, fields: Sequence[FieldOptions]) -> Columns:
         names = [field.name for field in fields]
-        aliases = {f.name: f.alias for f in fields if f.alias and f.alias in first.cells}
+        aliases = {f.name: f.alias for f in fields if f.alias and has_name(first, f.alias)}
         stated = self._config.columns or self._likely_columns(first)
         config = replace(self._config, columns={**aliases, **stated})
         # To predict, only the texts are needed.

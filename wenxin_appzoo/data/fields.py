@@ -1,8 +1,11 @@
 """A Field turns the cells of one column into numbers."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from wenxin_appzoo.common.registry import FIELDS, Registrable
@@ -21,6 +24,11 @@ from wenxin_appzoo.data.tables import is_empty
 
 ITEM_SEPARATOR = "\x02"  # Between words, in files whose words may be spaces.
 LABEL_SEPARATOR = re.compile("[,;|，；、]")
+# Not `[ 1 ]`, which is three words, nor numpy's `['a' 'b']`, which Python would join.
+_ITEM = r"""(?:[0-9.]+|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_WRITTEN_LIST = re.compile(rf"\s*\[(?:{_ITEM}(?:, ?{_ITEM})*)?\]\s*")
+_BRACKETED = re.compile(r"""\s*[\[({](\s*["'].*|[0-9 .]*|[^\[\](){}]*,[^\[\](){}]*)[\])}]\s*""")
+_FLAGS = [{"0"}, {"1"}, {"0", "1"}, {"false"}, {"true"}, {"false", "true"}]
 
 
 class Field(Registrable):
@@ -81,9 +89,15 @@ class MultiLabelField(LabelField):
     def parse(self, cell: Any, assets: Assets) -> list[int]:
         labels, marks = assets.labels, [0] * len(assets.labels)
         whole = isinstance(cell, str) and cell in labels
-        for name in [cell] if whole else names_in(cell, at_spaces=False):
-            for part in [name] if name in labels else name.split():
-                marks[labels.id_of(part)] = 1
+        names = [cell] if whole else names_in(cell, at_spaces=False)
+        parts = [part for name in names for part in ([name] if name in labels else name.split())]
+        if len(parts) > len(found := set(map(label_name, parts))) and found in _FLAGS:
+            raise ValueError(
+                "the labels are a flag for each class, but their names or ids are expected, as in "
+                "[0, 3] for [1, 0, 0, 1]"
+            )
+        for part in parts:
+            marks[labels.id_of(part)] = 1
         return marks
 
 
@@ -118,9 +132,18 @@ class UnusedField(Field):
         return []
 
 
+def as_list(cell: Any) -> Any:
+    """A table's cell may hold a list as JSON or pandas writes it. Any other cell is left alone."""
+    if isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell):
+        for read in (json.loads, ast.literal_eval):  # Only JSON joins escaped surrogate pairs.
+            with suppress(ValueError, SyntaxError):
+                return read(cell.strip())
+    return cell
+
+
 def items_of(cell: Any) -> list[str]:
     """The words or tags of a cell. Raises ValueError for what holds neither."""
-    if isinstance(cell, list | tuple):
+    if isinstance(cell := as_list(cell), list | tuple):
         if not all(type(item) in (str, int) for item in cell):
             raise ValueError("a list of words or tags holds something else")
         return list(map(str, cell))
@@ -130,10 +153,12 @@ def items_of(cell: Any) -> list[str]:
 
 def names_in(cell: Any, *, at_spaces: bool) -> list[str]:
     """The labels of a cell that may have several, or none."""
-    if isinstance(cell, list):
+    if isinstance(cell := as_list(cell), list):
         return list(map(label_name, cell))
     if isinstance(cell, dict):
         raise ValueError("the labels are an object; give a list of their names")
+    if _BRACKETED.fullmatch(str(cell)):
+        raise ValueError('the labels look like a list, but are none; write ["a", "b"] or a,b')
     parts = [] if is_empty(cell) else LABEL_SEPARATOR.split(str(cell))
     parts = " ".join(parts).split() if at_spaces else parts
     return [label_name(part) for part in parts if part.strip()]

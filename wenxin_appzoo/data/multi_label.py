@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.classification import ClassificationReader
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.fields import LABEL_SEPARATOR, MultiLabelField, names_in
+from wenxin_appzoo.data.fields import LABEL_SEPARATOR, MultiLabelField, as_list, names_in
 from wenxin_appzoo.data.label_survey import sorted_classes
 from wenxin_appzoo.data.labels import Labels, is_number, numbered_labels
 from wenxin_appzoo.data.options import FieldOptions, MultiLabelFieldOptions
+from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.data.tables import Row
 
 
@@ -30,13 +32,23 @@ class MultiLabelReader(ClassificationReader):
     def survey(self, count: int | None) -> Labels:
         """If any row separates its labels with commas, then spaces belong to the names."""
         with_spaces, at_spaces, separated = Counter[str](), Counter[str](), False
+        first_seen: dict[str, Record] = {}
         for record in self.records():
-            cell = record.values.get("label")
+            cell = as_list(record.values.get("label"))
             separated |= isinstance(cell, list) or bool(LABEL_SEPARATOR.search(str(cell)))
             with suppress(ValueError):  # Loading reports bad rows, all at once.
                 with_spaces.update(names_in(cell, at_spaces=False))
-                at_spaces.update(names_in(cell, at_spaces=True))
-        if all(map(is_number, at_spaces)):
+                for name in names_in(cell, at_spaces=True):
+                    at_spaces[name] += 1
+                    first_seen.setdefault(name, record)
+        strays = [name for name in at_spaces if not is_number(name)]
+        if not strays or 2 * sum(at_spaces[name] for name in strays) < at_spaces.total():
+            if strays and not count:  # A spreadsheet may turn "0,3" into 0.3.
+                record = first_seen[strays[0]]
+                raise UserError(
+                    f"{record.path}:{record.line}: the label '{strays[0]:.40}' stands among "
+                    "numbers. Correct it, or list the classes in config.label_map."
+                )
             return numbered_labels(count) if count else sorted_classes(at_spaces)
         return sorted_classes(with_spaces if separated else at_spaces)
 

@@ -9,7 +9,7 @@ OUTSIDE = "O"
 # BIO and BIOES, with the other letters of BMES and BILOU.
 _PLACES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
 _PLACE_FIRST = re.compile(r"(?P<place>[BIMELSU])(?:[-_](?P<kind>.+))?")
-_PLACE_LAST = re.compile(r"(?P<kind>.+)[-_](?P<place>[BIMES])")
+_PLACE_LAST = re.compile(r"(?P<kind>.+)[-_](?P<place>[BIMELSU])")
 
 
 class Entity(NamedTuple):
@@ -23,7 +23,9 @@ class Scheme:
 
     def __init__(self, tags: Sequence[str]) -> None:
         pattern = max((_PLACE_FIRST, _PLACE_LAST), key=lambda p: _fitting(p, tags))
-        self._meanings = [_meaning(tag, pattern) for tag in tags]
+        # Among parts of speech, M is a measure word and no middle.
+        bare_places = all(map(looks_like_tag, tags))
+        self._meanings = [_meaning(tag, pattern, bare_places) for tag in tags]
         self.kinds = list(dict.fromkeys(kind for _, kind in self._meanings if kind))
 
     def continuation(self, tag: int) -> int | None:
@@ -52,13 +54,17 @@ def looks_like_tag(text: str) -> bool:
     return text == OUTSIDE or bool(_PLACE_FIRST.fullmatch(text) or _PLACE_LAST.fullmatch(text))
 
 
+def mostly_tags(texts: Sequence[str]) -> bool:
+    return sum(map(looks_like_tag, texts)) > 0.8 * len(texts)
+
+
 def _fitting(pattern: re.Pattern[str], tags: Sequence[str]) -> int:
     return sum(bool(pattern.fullmatch(tag)) for tag in tags)
 
 
-def _meaning(tag: str, pattern: re.Pattern[str]) -> tuple[str, str]:
+def _meaning(tag: str, pattern: re.Pattern[str], bare_places: bool) -> tuple[str, str]:
     if tag == OUTSIDE:
         return OUTSIDE, ""
-    if match := pattern.fullmatch(tag):
+    if (match := pattern.fullmatch(tag)) and (match["kind"] or bare_places):
         return _PLACES[match["place"]], match["kind"] or "entity"
     return "S", tag

@@ -20,7 +20,7 @@ from wenxin_appzoo.data.label_map import read_label_map
 from wenxin_appzoo.data.labels import Labels, is_number
 from wenxin_appzoo.data.options import TagFieldOptions, TaggingReaderOptions, TextFieldOptions
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.data.spans.entities import OUTSIDE, scheme_of
+from wenxin_appzoo.data.spans.entities import OUTSIDE, looks_like_tag, mostly_tags, scheme_of
 from wenxin_appzoo.data.spans.sequences import Span, lay_out
 from wenxin_appzoo.data.spans.tag_files import TagFiles
 from wenxin_appzoo.data.tables import is_empty
@@ -32,12 +32,14 @@ _UNITS = {
     "word": re.compile(rf"(?:(?![{_UNSPACED}])[\w\u0300-\u036f])+|[^\s{ITEM_SEPARATOR}]"),
 }
 _ROWS_SAMPLED = 1000
+_ENOUGH_ROWS = 10  # To tell a misread layout from short sentences.
 
 
 class TaggingReader(Reader):
     """Each word is tokenised on its own, and raw text is first split as the training data was."""
 
     Options = TaggingReaderOptions
+    texts = ("text_a",)
 
     def __init__(self, options: TaggingReaderOptions, name: str) -> None:
         super().__init__(options, name)
@@ -62,10 +64,7 @@ class TaggingReader(Reader):
     def unit(self) -> str:
         if self.config.unit or self.predicting:
             return self.config.unit or "word"
-        words = []
-        for record in islice(self.records(), _ROWS_SAMPLED):
-            with suppress(ValueError):  # Loading reports bad rows, all at once.
-                words += items_of(record.values.get("text_a"))
+        words = self._first_words()
         return "character" if sum(len(word) > 1 for word in words) <= 0.02 * len(words) else "word"
 
     @property
@@ -84,6 +83,8 @@ class TaggingReader(Reader):
         cell = record.values.get("text_a", ValueError)
         if cell is ValueError or isinstance(cell, bool | dict):
             raise ValueError("'text_a' is missing, or is neither a text nor a list of words")
+        if self.predicting and not (self._files.has_header(record) or self.config.columns):
+            _require_tags(record.values.get("label"), assets.labels)
         if self.predicting and not isinstance(cell, list | tuple):
             text = "" if is_empty(cell) else str(cell)
             text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
@@ -116,6 +117,16 @@ class TaggingReader(Reader):
             examples.append(row)
         return examples
 
+    def load(self, assets: Assets) -> Examples:
+        examples = super().load(assets)
+        if not self.predicting and len(examples["word_tags"]) == len(examples) >= _ENOUGH_ROWS:
+            raise UserError(
+                f"{self.config.data_path}: every row has one word and one tag. Separate a row's "
+                "words and tags with spaces; or, for a word a line, put a blank line after each "
+                "sentence, keep the tag last, and remove config.columns."
+            )
+        return examples
+
     def answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
         scheme = scheme_of(assets.labels.names)
         for tags in examples.each("word_tags") if not self.predicting else ():
@@ -145,23 +156,51 @@ class TaggingReader(Reader):
             )
         return tags
 
+    def _first_words(self) -> list[str]:
+        words = []
+        for record in islice(self.records(), _ROWS_SAMPLED):
+            with suppress(ValueError):  # Loading reports bad rows, all at once.
+                words += items_of(record.values.get("text_a"))
+        return words
+
     def _survey(self) -> list[str]:
-        tags: set[str] = set()
+        tags: dict[str, str] = {}  # Where each first occurs.
         for record in self.records():
             with suppress(ValueError):
                 cells = (items_of(record.values.get(name)) for name in ("text_a", "label"))
-                tags.update([tag.strip() for _, tag in zip(*cells, strict=True)])
+                for tag in {tag.strip() for _, tag in zip(*cells, strict=True)} - tags.keys():
+                    tags[tag] = f"{record.path}:{record.line}"
         if len(tags) < 2 or all(map(is_number, tags)):
             raise UserError(
                 f"{self.config.data_path}: found the tags {sorted(tags)[:12]}, but expected names "
                 "such as O, B-PER and I-PER, one for each word. If the data holds their ids, list "
                 "the names in config.label_map."
             )
+        if mostly_tags(self._first_words()) and not mostly_tags(list(tags)):
+            raise UserError(
+                f"{self.config.data_path}: the tags stand where the words should. Put the words "
+                'first, or set config.columns to {"text_a": 2, "label": 1}.'
+            )
+        strays = [tag for tag in tags if tag and not looks_like_tag(tag)]
+        if 0 < 2 * len(strays) < len(tags):  # Such as 0 for O, which would count as an entity.
+            raise UserError(
+                f"{tags[strays[0]]}: the tag '{strays[0]:.40}' stands among those of entities, "
+                "such as O and B-PER. Correct it, or list all tags in config.label_map."
+            )
         return sorted(filter(None, tags), key=lambda tag: (tag != OUTSIDE, tag[2:], tag))
 
 
 def _holds_tags(field: Field | None) -> bool:
     return isinstance(field, TagField)
+
+
+def _require_tags(cell: Any, labels: Labels) -> None:
+    """Without a header, an id with its text and a text with its tags look alike."""
+    if not all(tag in labels or looks_like_tag(tag) or is_number(tag) for tag in items_of(cell)):
+        raise ValueError(
+            f"{cell[:40]!r} stands where tags would, but is none; give the number of the text's "
+            'column in config.columns, as in {"text_a": 2}'
+        )
 
 
 def _of_pieces(tags: list[int], pieces: list[list[int]], labels: Labels) -> list[int]:

@@ -1,7 +1,7 @@
 """The rows of data files as people save them, each with the line that it came from."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 
@@ -56,7 +56,12 @@ def data_files(data_path: str) -> list[Path]:
     return entries
 
 
-def read_rows(path: Path, config: ReaderConfig, one_column: bool = False) -> Iterator[Row]:
+def read_rows(
+    path: Path,
+    config: ReaderConfig,
+    one_column: bool = False,
+    split_at_tabs: Callable[[Iterator[str]], Iterator[Row]] = tsv_rows,
+) -> Iterator[Row]:
     """Every row of a file, blank ones too. With `one_column`, a comma may be only a comma."""
     suffix = _suffix(path)
     if suffix in (".xls", ".ods", ".numbers", ".parquet"):
@@ -78,7 +83,7 @@ def read_rows(path: Path, config: ReaderConfig, one_column: bool = False) -> Ite
         found, share = likeliest_delimiter(path, sample, ",;")
         delimiter = found if share > 0.5 else None
     if delimiter is None or (delimiter == "\t" and suffix != ".csv"):
-        return tsv_rows(lines)
+        return split_at_tabs(lines)
     return csv_rows(path, lines, delimiter)
 
 

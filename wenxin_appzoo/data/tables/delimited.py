@@ -43,7 +43,7 @@ def tsv_rows(lines: Iterator[str]) -> Iterator[Row]:
         if '"' in line:
             while _OPEN_CELL.search(line) and (rest := _rest_of_cell(lines, ahead)):
                 line = "\n".join([line, *rest])
-            cells = [_unquoted(cell) for cell in line.split("\t")]
+            cells = [unquoted(cell) for cell in line.split("\t")]
         spanned = line.count("\n") + 1
         if spanned > 1 and len(cells) == 1:
             fault = (
@@ -68,7 +68,7 @@ def _rest_of_cell(lines: Iterator[str], ahead: deque[str]) -> list[str]:
     return []
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _QUOTED_CELL.fullmatch(cell) else cell
 
 
