@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.language import write_rows
-from tests.support import read, reviews, write
+from tests.support import FILLERS, read, reviews, write
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.config import load_config
 
@@ -63,6 +63,22 @@ def test_conversations_that_differ_only_in_an_id_stay_together(language_tasks):
     for number in (1, 2, 3):
         _, dev = lines_of("sft.json", number)
         assert len({line % len(rows) for line in dev}) * 2 == len(dev)
+
+
+@pytest.mark.parametrize("kind", ["Tagging", "Extraction"])
+def test_a_text_that_was_marked_twice_stays_in_one_fold(task, kind):
+    def marked(text, name):
+        triple = {"predicate": name, "subject": text[0], "object": text[1]}
+        return {
+            "tokens": list(text),
+            "tags": ["O", f"B-{name}"],
+            "text": text,
+            "spo_list": [triple],
+        }
+
+    write_rows("rows.jsonl", [marked(f"好{word}", name) for name in "AB" for word in FILLERS])
+    _, dev = lines_of(task, 1, f"model.type={kind}", f"{TRAIN}.data_path=rows.jsonl")
+    assert len({line % len(FILLERS) for line in dev}) * 2 == len(dev)
 
 
 def test_preference_pairs_are_cross_validated(language_tasks, wenxin):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import wenxin_appzoo as wenxin
-from tests.support import read
-from tests.zoo import fit, write_lines
-from wenxin_appzoo.api import infer
+from tests.support import read, write
+from tests.zoo import config_for, fit, write_lines
+from wenxin_appzoo.api import check, infer
 from wenxin_appzoo.common.errors import UserError
 
 FACTS = {
@@ -84,3 +84,16 @@ def test_the_label_map_lists_predicates_or_marks(here, tiny):
         fit("Extraction", tiny, "train.jsonl", label_map=["出生地"])
     with pytest.raises(UserError, match="B-<predicate>@S and then"):
         fit("Extraction", tiny, "train.jsonl", label_map=["O", "I", "B-出生地@O", "B-出生地@S"])
+
+
+def test_words_must_agree_with_their_span(here, tiny):
+    [row] = rows({"李明生于苏州": [("出生地", [0, 1], [4, 6])]})
+    row["spo_list"][0]["subject_text"] = "李明"
+    with pytest.raises(UserError, match="1: subject_text is '李明', but its span holds '李'"):
+        check(config_for("Extraction", tiny, write_lines("train.jsonl", [row])))
+
+
+def test_a_file_that_is_not_json_is_called_so(here, tiny):
+    write("train.json", str(rows(FACTS)[0]))
+    with pytest.raises(UserError, match=r"train.json:1: not JSON"):
+        check(config_for("Extraction", tiny, "train.json"))

@@ -30,6 +30,7 @@ _KEYS = ("text", "spo_list")
 
 class ExtractionReader(Reader):
     Options = ExtractionReaderOptions
+    texts = ("text",)
 
     def records(self) -> Iterator[Record]:
         config = self.options.config
@@ -94,6 +95,8 @@ class ExtractionReader(Reader):
         stated = (entry.get("predicate") for entry in entries if isinstance(entry, dict))
         if found := sorted({name.strip() for name in stated if isinstance(name, str)} - {""}):
             return found
+        if broken := next((record for record in self.records() if record.fault), None):
+            raise UserError(f"{broken.path}:{broken.line}: {broken.fault}.")
         raise UserError(
             f"{self.options.config.data_path}: no row has a triple. Expected lines like "
             '{"text": ..., "spo_list": [{"predicate": ..., "subject": [0, 2], "object": [4, 6]}]}.'
@@ -122,11 +125,22 @@ def _span(entry: dict[str, Any], role: str, text: str) -> Span:
     if isinstance(value, list) and [type(bound) for bound in value] == [int, int]:
         start, end = value
         if 0 <= start < end <= len(text) and text[start:end].strip():
-            return _without_spaces(text, start, end)
+            return _as_worded(text, _without_spaces(text, start, end), entry, f"{role}_text")
     raise ValueError(
-        f"the {role} {value!r:.40} is no part of the text; give its words, or [start, end] within "
-        f"the text's {len(text)} characters, the end excluded"
+        f"the {role} {value!r:.40} is no part of the text; give its words, or two integers "
+        f"[start, end] within the text's {len(text)} characters, the end excluded"
     )
+
+
+def _as_worded(text: str, span: Span, entry: dict[str, Any], key: str) -> Span:
+    """Predictions that were corrected by hand may have only their words changed."""
+    found, stated = text[slice(*span)], entry.get(key)
+    if isinstance(stated, str) and stated.strip() != found:
+        raise ValueError(
+            f"{key} is {stated!r:.40}, but its span holds {found!r:.40}; correct the one or "
+            "remove the other"
+        )
+    return span
 
 
 def _without_spaces(text: str, start: int, end: int) -> Span:
