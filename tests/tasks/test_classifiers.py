@@ -9,7 +9,7 @@ import pytest
 
 import wenxin_appzoo as wenxin
 from tests.support import assert_same_weights, checkpoint, curve, last_weights, read, reviews, write
-from tests.zoo import config_for, fit, write_lines
+from tests.zoo import config_for, fit, rows_seen, write_lines
 from wenxin_appzoo.api import check
 from wenxin_appzoo.common.errors import UserError
 
@@ -39,10 +39,35 @@ def test_the_ways_to_write_several_labels_agree(here, tiny):
     expected = labels(write_lines("lists.jsonl", [{"text": t, "labels": n} for t, n in rows]))
     assert expected == [f"  {', '.join(sorted(n)) or 'none'}" for _, n in rows[:3]]
     assert labels(write("marks.tsv", [(t, "； ".join(n)) for t, n in rows])) == expected
+    for spell in (json.dumps, repr):
+        assert labels(write("written.tsv", [(t, spell(n)) for t, n in rows])) == expected
     ids = write("ids.tsv", [(t, " ".join(str(names.index(x)) for x in n)) for t, n in rows])
     assert labels(ids, label_map=names) == expected
     with pytest.raises(UserError, match=r"ids.tsv:\d: label '2'"):
         labels(ids, label_map=names[:2])
+
+
+def test_the_first_row_may_have_no_label(here, tiny):
+    write("train.tsv", [("的", ""), ("书", "book"), ("车门", "car,door")])
+    seen = rows_seen(config_for("MultiLabel", tiny, "train.tsv"))
+    assert [row.partition("->  ")[2] for row in seen] == ["none", "book", "car, door"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("[1, 0, 1]", "a flag for each class"),
+        ("0 0 1", "a flag for each class"),
+        ("[0 2]", "look like a list"),
+        ("['0' '2']", "look like a list"),
+        ("[car, door]", "look like a list"),
+        ("0.2", "the label '0.2' stands among numbers"),
+    ],
+)
+def test_labels_that_would_be_misread_are_refused(here, tiny, cell, message):
+    write("train.tsv", [("书", "0,1"), ("车", "2"), ("门", cell)])
+    with pytest.raises(UserError, match=f"train.tsv:3: .*{message}"):
+        check(config_for("MultiLabel", tiny, "train.tsv"))
 
 
 @pytest.mark.parametrize("kind", ["BagOfWords", "TextCnn"])
@@ -83,6 +108,20 @@ def test_what_does_not_suit_a_model_of_words_is_refused(here, tiny):
         fit("BagOfWords", tiny, "train.tsv")
     with pytest.raises(UserError, match="split_char is for models of words"):
         fit("Classification", tiny, "train.tsv", split_char=" ")
+
+
+def test_a_model_of_words_lends_its_vectors_to_another(here, said):
+    write("train.tsv", reviews(8))
+    fit("BagOfWords", None, "train.tsv", model={"emb_dim": 8, "hid_dim2": 4}, run="bag")
+    config = config_for("TextCnn", "bag", "train.tsv", rate=0, model={"max_words": 5})
+    wenxin.train(config, ["trainer.is_recompute=true"])
+    assert "max_words: the vocabulary is given" in said() and "no blocks to compute" in said()
+    assert read("run/config.resolved.json")["model"]["emb_dim"] == 8
+    ours, theirs = last_weights("run"), last_weights("bag")
+    kept = [name for name in ours if np.array_equal(ours[name], theirs.get(name))]
+    assert kept == [name for name in ours if name.startswith("network.")] != []
+    with pytest.raises(UserError, match=r"emb_dim: is 16, but .* has vectors of 8"):
+        check(config, ["model.emb_dim=16"])
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +187,15 @@ def test_a_teacher_of_other_classes_is_refused(here, teacher, tiny):
         fit("BagOfWords", None, write("other.tsv", [("天", "x"), ("地", "y")]), model=taught)
     with pytest.raises(UserError, match="only one is multi-label"):
         fit("MultiLabel", tiny, write("train.tsv", reviews(8)), model=taught)
+
+
+def test_a_teacher_cannot_read_the_students_ids(here, teacher, tiny):
+    write("ids.tsv", [("5 6", "good"), ("7", "bad")])
+    config = config_for("Classification", tiny, "ids.tsv", model={"teacher": {"path": teacher}})
+    fields = [{"name": "text_a", "need_convert": False}, {"name": "label"}]
+    config["dataset_reader"]["train_reader"]["fields"] = fields
+    with pytest.raises(UserError, match="a teacher reads raw texts"):
+        check(config)
 
 
 def test_several_labels_are_taught_too(here, tiny):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import wenxin_appzoo as wenxin
-from tests.support import curve, write
+from tests.support import curve, read, write
 from tests.zoo import config_for, fit
+from wenxin_appzoo.api import check
 from wenxin_appzoo.common.errors import UserError
 
 TOPICS, FILLER = "书包车门", "的了很是我在"
@@ -61,11 +62,39 @@ def test_a_tower_does_not_see_the_other_text(here, tiny):
 
 
 def test_a_ranker_scores_triples_under_their_header(here, tiny):
-    write("train.tsv", [("negative", "query", "positive"), *((c, a, b) for a, b, c in texts(8, 0))])
+    write("train.tsv", [("Negative", "Query", "Positive"), *((c, a, b) for a, b, c in texts(8, 0))])
     write("plain.tsv", list(texts(8, 0)))
     assert "ordered" in fit("Ranking", tiny, "train.tsv", "train.tsv")["dev"]
     fit("Ranking", tiny, "plain.tsv", run="plain")
     assert curve("plain") == curve("run")
+
+
+def test_a_ranker_is_scored_on_its_held_out_triples(here):
+    write("train.tsv", list(texts(8, 0)))
+    scores = fit("BagOfWordsRanking", None, "train.tsv", fold={"count": 2, "held_out": 1})["dev"]
+    assert "ordered" in scores and read("run/data_report.json")["dev_reader"]["used"] == 4
+
+
+def test_a_ranker_with_stated_fields_runs_again_as_resolved(here):
+    config = config_for("BagOfWordsRanking", None, write("train.tsv", list(texts(8, 0))))
+    config["dataset_reader"]["train_reader"]["fields"] = [{"name": f"text_{x}"} for x in "abc"]
+    wenxin.train(config)
+    wenxin.train("run/config.resolved.json", ["trainer.output_path=again"])
+    assert curve("again") == curve("run")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(a, b, ("no", "yes")[match]) for a, b, match in pairs(10, 0)],
+        [("书", "门", 0.2), ("书", "书的", 4.5)],
+        [("query", "title", "label"), ("书", "门", "far")],
+    ],
+    ids=["names", "scores", "header"],
+)
+def test_labels_are_not_taken_for_worse_texts(here, rows):
+    with pytest.raises(UserError, match="the third column holds labels"):
+        check(config_for("BagOfWordsRanking", None, write("train.tsv", rows)))
 
 
 def test_data_of_another_kind_is_refused(here, tiny):

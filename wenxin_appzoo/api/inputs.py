@@ -7,7 +7,7 @@ from typing import Any
 from wenxin_appzoo.api.experts import check_experts
 from wenxin_appzoo.api.stacks import check_stacks
 from wenxin_appzoo.api.teaching import unlabelled_reader
-from wenxin_appzoo.api.words import blank_model
+from wenxin_appzoo.api.words import blank_model, fit_to_words
 from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.checkpoints.run_layout import CHECKPOINTS, STATE_FILE, chosen_in_run, saved_steps
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
@@ -51,7 +51,10 @@ class Inputs:
             used = {k: v for k, v in asdict(reader.options.config).items() if k not in unused}
             if reader.name != "train_reader" and _is_share_of(readers.get("train_reader"), used):
                 del used["data_path"], used["split"]  # So they follow a change to the train split.
-            readers[reader.name] = {**reader.settings(), "config": used}
+            # A ranker's settings have the fields that it predicts with, and not its own.
+            stated = list(map(asdict, getattr(reader.options, "fields", ())))
+            own = {"fields": stated} if stated else {}
+            readers[reader.name] = {**reader.settings(), **own, "config": used}
         switches = {f"is_eval_{phase}": phase in config.phases() for phase in ("dev", "test")}
         return {
             "imports": config.imports,
@@ -79,6 +82,7 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
     )
     model = config.model(saved.described.model if trained else None)
     _check_model(config, model, saved, trained, resumed)
+    model = fit_to_words(config, model, saved, trained)
     check_stacks(config, model, saved)
     check_experts(config, model, saved)
     config.check_quantization(model, saved.network)

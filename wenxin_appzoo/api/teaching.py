@@ -19,6 +19,7 @@ from wenxin_appzoo.common.workers import in_chunks
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached, content_digest, key_of
+from wenxin_appzoo.data.classification import ClassificationReader
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader
 from wenxin_appzoo.data.tables import data_exists, is_empty
@@ -34,7 +35,14 @@ _FILE = "teacher.npy"
 def unlabelled_reader(config: Config, model: Any, train: Reader) -> Reader | None:
     """For the texts that only the teacher labels. They are read as rows to predict are."""
     teacher = getattr(model, "teacher", None)
-    if teacher is None or teacher.data_path is None:
+    if teacher is None:
+        return None
+    if not isinstance(train, ClassificationReader):
+        message = "a teacher needs each row's texts. Derive the reader from ClassificationReader."
+        raise config.error(_KEY, message)
+    if not all(text.options.need_convert for text in train.texts.values()):
+        raise config.error(_KEY, "a teacher reads raw texts, but need_convert is false. Use texts.")
+    if teacher.data_path is None:
         return None
     if not data_exists(teacher.data_path):
         raise config.error("model.teacher.data_path", f"'{teacher.data_path}' does not exist.")
@@ -43,7 +51,7 @@ def unlabelled_reader(config: Config, model: Any, train: Reader) -> Reader | Non
     options = replace(
         train.options,
         config=replace(train.options.config, data_path=teacher.data_path, **own_layout),
-        fields=[field.options for field in train.fields.values()],  # type: ignore[attr-defined]
+        fields=[field.options for field in train.fields.values()],
     )
     return type(train)(options, "predict_reader")
 

@@ -1,11 +1,12 @@
 """A model of words starts from no file: its vocabulary is named, or comes from the data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.cache import cached_json
 from wenxin_appzoo.data.reader import Reader
@@ -50,6 +51,25 @@ def blank_model(config: Config, model: Any, readers: list[Reader]) -> SavedModel
         found = cached_json(key, lambda: commonest_words(_texts(readers), model.max_words, *rules))
         words = from_words(found, *rules)
     return _Blank(Path(), None, words=words, choice=choice, width=model.emb_dim)
+
+
+def fit_to_words(config: Config, model: Any, saved: SavedModel, trained: bool) -> Any:
+    """The model's options, with the width of the word vectors that it starts from."""
+    if not isinstance(network := saved.network, WordsConfig):
+        return model
+    if config.get("model.emb_dim") not in (None, network.hidden_size):
+        message = f"is {model.emb_dim}, but {saved.folder} has vectors of {network.hidden_size}."
+        raise config.error("model.emb_dim", f"{message} Remove the key.")
+    counts_words = isinstance(saved, _Blank) and not saved.choice.vocab_path
+    unused = {}
+    if model.max_words != type(model).max_words and not (counts_words or trained):
+        unused["model.max_words"] = "the vocabulary is given"
+    if config.trainer.is_recompute:
+        unused["trainer.is_recompute"] = "there are no blocks to compute twice"
+    if unused:
+        lines = [f"  {config.error(key, reason)}" for key, reason in unused.items()]
+        log.info("\n".join(["These config keys have no effect on this network:", *lines]))
+    return replace(model, emb_dim=network.hidden_size)
 
 
 def _texts(readers: list[Reader]) -> Iterator[str]:

@@ -1,13 +1,16 @@
 """Rows of two texts, joined or apart, and rows that rank two texts against a query."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.classification import ClassificationReader
+from wenxin_appzoo.data.columns import has_name, names_labels
+from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.field_files import usual_fields
 from wenxin_appzoo.data.label_map import read_label_map
 from wenxin_appzoo.data.labels import Labels, numbered_labels
@@ -16,6 +19,8 @@ from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.data.tables import Row
 
 _TRIPLE = {"text_a": "query", "text_b": "positive", "text_c": "negative"}
+_SCORE = re.compile(r"-?[0-9.]+")
+_ROWS_SAMPLED, _ENOUGH_ROWS = 1000, 20
 
 
 class PairReader(ClassificationReader):
@@ -55,8 +60,9 @@ class RankingReader(TowerReader):
         return len(self.texts) == 2
 
     def usual_fields(self, first: Row | None) -> list[FieldOptions]:
-        names_three = first is not None and any(n in first.cells for n in ("text_c", "negative"))
-        if self.name == "train_reader" or (names_three and not self.predicting):
+        names_three = first is not None and any(has_name(first, n) for n in ("text_c", "negative"))
+        of_training_files = self.name == "train_reader" or self.config.fold
+        if (of_training_files or names_three) and not self.predicting:
             return [TextFieldOptions(type="TextField", name=n, alias=a) for n, a in _TRIPLE.items()]
         return usual_fields(texts=2)
 
@@ -65,12 +71,30 @@ class RankingReader(TowerReader):
         if len(self.texts) == 3 and self.predicting:
             raise ValueError("prediction takes pairs; give predict_reader two text fields")
         if len(self.texts) == 3 and str(record.values[list(self.texts)[2]]) in assets.labels:
-            raise ValueError(
-                "the third text is a label, but a query, a better and a worse text are expected. "
-                "Labelled pairs train the type TowerMatching, and score this one where "
-                f"{self.name}.fields lists two texts and a label"
-            )
+            raise ValueError(f"the third text is a label, {self._expectation}")
         return row
+
+    def load(self, assets: Assets) -> Examples:
+        examples = super().load(assets)
+        if len(self.texts) == 3:
+            third = self.texts[list(self.texts)[2]].options
+            sample = islice(self.used_records(), _ROWS_SAMPLED)
+            cells = [str(record.values[third.name]).strip() for record in sample]
+            few = len(cells) >= _ENOUGH_ROWS and len(set(cells)) <= 3
+            scores = third.need_convert and all(map(_SCORE.fullmatch, cells))
+            if few or scores or names_labels(third.alias or ""):
+                raise UserError(
+                    f"{self.config.data_path}: the third column holds labels, such as "
+                    f"{cells[0][:40]!r}, {self._expectation}."
+                )
+        return examples
+
+    @property
+    def _expectation(self) -> str:
+        return (
+            "but a query, a better and a worse text are expected. Labelled pairs train the type "
+            f"TowerMatching, and score this one where {self.name}.fields lists two texts and a label"
+        )
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         if self.config.label_map is None:

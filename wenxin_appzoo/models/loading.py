@@ -137,6 +137,10 @@ def _connect(
 ) -> None:
     head = {name.partition(".")[0] for name in state} - {"network"} if new_head else set()
     relabelled = model.label_layers if new_head and saved.labels != model.assets.labels else ()
+    if saved.has_our_names:  # Another task's run may have another layer under the same name.
+        shared = (name for name in state if name.partition(".")[0] in head and name in tensors)
+        unlike = (name for name in shared if list(tensors[name].shape) != state[name].shape)
+        relabelled = (*relabelled, *(name.partition(".")[0] for name in unlike))
     place = saved.weights or saved.folder
     namings = () if saved.has_our_names else model.config.namings
     sources = find_weights(state, tensors, namings, place, optional=head, skipped=relabelled)
