@@ -93,6 +93,11 @@ def test_words_must_agree_with_their_span(here, tiny):
         check(config_for("Extraction", tiny, write_lines("train.jsonl", [row])))
 
 
+def test_check_shows_the_words_that_each_span_holds(here, tiny):
+    data = write_lines("train.jsonl", rows({"李明生于苏州": [("出生地", [0, 2], [3, 5])]}))
+    assert "->  (李明, 出生地, 于苏)" in check(config_for("Extraction", tiny, data))
+
+
 def test_a_file_that_is_not_json_is_called_so(here, tiny):
     write("train.json", str(rows(FACTS)[0]))
     with pytest.raises(UserError, match=r"train.json:1: not JSON"):

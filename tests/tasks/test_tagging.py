@@ -111,7 +111,12 @@ def test_each_layout_gives_the_same_rows(here, tiny, name):
         return [line.partition(": ")[2] for line in lines]
 
     assert seen(write(name, FILES[name])) == seen(write("plain.txt", CHINESE))
-    assert any(line.endswith("->  PER, LOC") for line in seen(name))
+    assert any(line.endswith("->  PER 李明, LOC 苏州") for line in seen(name))
+
+
+def test_check_finds_one_text_tagged_at_other_places(here, tiny):
+    rows = [*CHINESE, (CHINESE[0][0], "B-PER O O B-LOC I-LOC O")]
+    assert "Conflicting labels: 1 (" in check(config_for("Tagging", tiny, write("a.tsv", rows)))
 
 
 @pytest.mark.parametrize(

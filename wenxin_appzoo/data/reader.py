@@ -101,6 +101,10 @@ class Reader(Registrable):
         """For each row, the names of its labels, entities or triples, if rows have such."""
         return iter(())
 
+    def full_answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        """As `answers`, with the words that each one is about."""
+        return self.answers(examples, assets)
+
     def check_length(self, assets: Assets, stated: int | None = None) -> None:
         if (stated := stated or self.options.config.max_seq_len or 0) > assets.max_positions:
             log.warning(

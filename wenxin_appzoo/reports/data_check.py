@@ -39,9 +39,6 @@ class Split:
         _, first, group = np.unique(self.keys, return_index=True, return_inverse=True)
         return first[group]
 
-    def answers(self, assets: Assets) -> list[list[str]]:
-        return list(self.reader.answers(self.examples, assets))
-
     def places(self, rows: np.ndarray) -> list[str]:
         wanted = set(rows.tolist())
         records = islice(enumerate(self.reader.used_records()), max(wanted, default=-1) + 1)
@@ -103,7 +100,7 @@ def _picture_counts(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
 
 
 def _labels(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
-    if answers := split.answers(assets):
+    if answers := list(split.reader.answers(split.examples, assets)):
         counts = Counter(chain.from_iterable(answers))
         names = assets.labels.names if "label" in split.examples.names else sorted(counts)
         total = len(answers) if "label" in split.examples.names else counts.total()
@@ -114,7 +111,7 @@ def _repeats(split: Split, assets: Assets) -> Iterator[tuple[str, str]]:
     first = split.first_alike
     repeats = np.flatnonzero(first != np.arange(len(first)))
     yield "Duplicates", _with_places(split, repeats, split, first[repeats])
-    if answers := split.answers(assets):
+    if answers := list(split.reader.full_answers(split.examples, assets)):
         differ = [sorted(answers[row]) != sorted(answers[first[row]]) for row in repeats]
         conflicts = repeats[np.array(differ, bool)]
         yield "Conflicting labels", _with_places(split, conflicts, split, first[conflicts])
@@ -161,7 +158,7 @@ def _examples(split: Split, assets: Assets) -> Iterator[str]:
         text = (
             _marked(example, assets) if learns else _shown(readable(example["input_ids"], assets))
         )
-        answers = split.reader.answers(example, assets)
+        answers = split.reader.full_answers(example, assets)
         label = "".join(f"  ->  {_shown(', '.join(names)) or 'none'}" for names in answers)
         yield f"    {place}: {text}{label}"
 

@@ -14,7 +14,7 @@ from wenxin_appzoo.data.label_map import read_label_map
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ExtractionReaderOptions
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.data.spans.sequences import Span, lay_out
+from wenxin_appzoo.data.spans.sequences import Span, lay_out, texts_of
 from wenxin_appzoo.data.spans.triples import (
     INSIDE,
     Triple,
@@ -75,6 +75,14 @@ class ExtractionReader(Reader):
         predicates = predicates_of(assets.labels)
         for triples in stated_triples(examples) if not self.predicting else ():
             yield [predicates[triple.predicate] for triple in triples]
+
+    def full_answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        if self.predicting:
+            return
+        predicates = predicates_of(assets.labels)
+        for text, triples in zip(texts_of(examples), stated_triples(examples), strict=True):
+            said = (triple.as_said(text) for triple in triples)
+            yield [f"({subject}, {predicates[p]}, {object_})" for p, subject, object_ in said]
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         if (label_map := self.options.config.label_map) is None:

@@ -21,7 +21,7 @@ from wenxin_appzoo.data.labels import Labels, is_number
 from wenxin_appzoo.data.options import TagFieldOptions, TaggingReaderOptions, TextFieldOptions
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.data.spans.entities import OUTSIDE, looks_like_tag, mostly_tags, scheme_of
-from wenxin_appzoo.data.spans.sequences import Span, lay_out
+from wenxin_appzoo.data.spans.sequences import Span, lay_out, texts_of
 from wenxin_appzoo.data.spans.tag_files import TagFiles
 from wenxin_appzoo.data.tables import is_empty
 
@@ -131,6 +131,18 @@ class TaggingReader(Reader):
         scheme = scheme_of(assets.labels.names)
         for tags in examples.each("word_tags") if not self.predicting else ():
             yield [entity.kind for entity in scheme.entities(tags)]
+
+    def full_answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
+        if self.predicting:
+            return
+        scheme, columns = scheme_of(assets.labels.names), ("word_tags", "word_spans")
+        for text, tags, bounds in zip(
+            texts_of(examples), *map(examples.each, columns), strict=True
+        ):
+            yield [
+                f"{kind} {text[bounds[2 * first] : bounds[2 * stop - 1]]}"
+                for kind, first, stop in scheme.entities(tags)
+            ]
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         if self.config.label_map is not None:
