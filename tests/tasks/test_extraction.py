@@ -63,6 +63,13 @@ def test_only_a_whole_triple_counts(here, extractor):
     assert scores["per_class"]["任职于"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}
 
 
+def test_an_empty_cell_gets_an_empty_prediction(here, extractor):
+    inference = {"inference_model_path": str(extractor), "output_path": "out.jsonl"}
+    reader = {"config": {"data_path": str(write("new.csv", "id,text\n1,\n2,今天很好。\n"))}}
+    infer({"dataset_reader": {"predict_reader": reader}, "inference": inference})
+    assert read("out.jsonl") == [{"text": text, "spo_list": []} for text in ("", "今天很好。")]
+
+
 def test_wenxins_text_is_one_array(here, extractor):
     Path("new.txt").write_text("今天很好。\n", encoding="utf-8")
     inference = {"inference_model_path": str(extractor), "output_path": "out.txt"}

@@ -7,8 +7,8 @@ import pytest
 
 import wenxin_appzoo as wenxin
 from tests.support import curve, read, write
-from tests.zoo import config_for, fit
-from wenxin_appzoo.api import check
+from tests.zoo import config_for, fit, write_lines
+from wenxin_appzoo.api import check, infer
 from wenxin_appzoo.common.errors import UserError
 
 TOPICS, FILLER = "书包车门", "的了很是我在"
@@ -62,11 +62,32 @@ def test_a_tower_does_not_see_the_other_text(here, tiny):
 
 
 def test_a_ranker_scores_triples_under_their_header(here, tiny):
-    write("train.tsv", [("Negative", "Query", "Positive"), *((c, a, b) for a, b, c in texts(8, 0))])
+    top = [("A title",), ("Negative", "Query", "Positive")]
+    write("train.tsv", [*top, *((c, a, b) for a, b, c in texts(8, 0))])
     write("plain.tsv", list(texts(8, 0)))
     assert "ordered" in fit("Ranking", tiny, "train.tsv", "train.tsv")["dev"]
     fit("Ranking", tiny, "plain.tsv", run="plain")
     assert curve("plain") == curve("run")
+
+
+def test_the_better_text_is_known_by_its_name_and_never_guessed(here):
+    def losses(keys, **reader):
+        rows = [dict(zip(keys, row[::-1], strict=True)) for row in texts(8, 0)]
+        data, run = write_lines("train.jsonl", rows), keys[0]
+        assert "ordered" in fit("BagOfWordsRanking", None, data, data, run=run, **reader)["dev"]
+        return curve(run)
+
+    fit("BagOfWordsRanking", None, write("plain.tsv", list(texts(8, 0))))
+    assert losses(["neg", "pos", "anchor"]) == curve("run")
+    with pytest.raises(UserError, match="which of 'far' and 'near' is the better text"):
+        losses(["far", "near", "query"])
+    columns = {"text_b": "near", "text_c": "far"}
+    assert losses(["far", "near", "query"], columns=columns) == curve("run")
+
+    reader = {"config": {"data_path": str(write("new.tsv", [("query", "title"), ("书", "门")]))}}
+    inference = {"inference_model_path": "run", "output_path": "out.jsonl"}
+    infer({"dataset_reader": {"predict_reader": reader}, "inference": inference})
+    assert len(read("out.jsonl")) == 1
 
 
 def test_a_ranker_is_scored_on_its_held_out_triples(here):

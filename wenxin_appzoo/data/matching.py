@@ -9,7 +9,7 @@ from typing import Any
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.classification import ClassificationReader
-from wenxin_appzoo.data.columns import has_name, names_labels
+from wenxin_appzoo.data.columns import has_name, is_known_name, names_labels
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.field_files import usual_fields
 from wenxin_appzoo.data.label_map import read_label_map
@@ -18,7 +18,11 @@ from wenxin_appzoo.data.options import FieldOptions, TextFieldOptions
 from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.data.tables import Row
 
-_TRIPLE = {"text_a": "query", "text_b": "positive", "text_c": "negative"}
+_TRIPLE = {
+    "text_a": ("query", "anchor"),
+    "text_b": ("positive", "pos", "chosen"),
+    "text_c": ("negative", "neg", "rejected"),
+}
 _SCORE = re.compile(r"-?[0-9.]+")
 _ROWS_SAMPLED, _ENOUGH_ROWS = 1000, 20
 
@@ -60,11 +64,12 @@ class RankingReader(TowerReader):
         return len(self.texts) == 2
 
     def usual_fields(self, first: Row | None) -> list[FieldOptions]:
-        names_three = first is not None and any(has_name(first, n) for n in ("text_c", "negative"))
+        query, better, worse = (_text_field(name, first) for name in _TRIPLE)
+        named = first and any(has_name(first, n) for n in ("text_c", *_TRIPLE["text_c"]))
         of_training_files = self.name == "train_reader" or self.config.fold
-        if (of_training_files or names_three) and not self.predicting:
-            return [TextFieldOptions(type="TextField", name=n, alias=a) for n, a in _TRIPLE.items()]
-        return usual_fields(texts=2)
+        if (of_training_files or named or "text_c" in self.config.columns) and not self.predicting:
+            return [query, better, worse]
+        return [query, *usual_fields(texts=2)[1:]]
 
     def parse(self, record: Record, assets: Assets) -> dict[str, Any]:
         row = super().parse(record, assets)
@@ -77,24 +82,10 @@ class RankingReader(TowerReader):
     def load(self, assets: Assets) -> Examples:
         examples = super().load(assets)
         if len(self.texts) == 3:
-            third = self.texts[list(self.texts)[2]].options
-            sample = islice(self.used_records(), _ROWS_SAMPLED)
-            cells = [str(record.values[third.name]).strip() for record in sample]
-            few = len(cells) >= _ENOUGH_ROWS and len(set(cells)) <= 3
-            scores = third.need_convert and all(map(_SCORE.fullmatch, cells))
-            if few or scores or names_labels(third.alias or ""):
-                raise UserError(
-                    f"{self.config.data_path}: the third column holds labels, such as "
-                    f"{cells[0][:40]!r}, {self._expectation}."
-                )
+            _, better, worse = (text.options for text in self.texts.values())
+            self._require_texts(worse)
+            self._require_known_order(better, worse)
         return examples
-
-    @property
-    def _expectation(self) -> str:
-        return (
-            "but a query, a better and a worse text are expected. Labelled pairs train the type "
-            f"TowerMatching, and score this one where {self.name}.fields lists two texts and a label"
-        )
 
     def find_labels(self, count: int | None, trained: Labels) -> Labels:
         if self.config.label_map is None:
@@ -108,3 +99,44 @@ class RankingReader(TowerReader):
         pair = [*(text.options for text in self.texts.values())][:2]
         stated = [*pair, usual_fields(texts=2)[-1]] if self.options.fields else []
         return super().settings() | {"fields": list(map(asdict, stated))}
+
+    def _require_texts(self, third: TextFieldOptions) -> None:
+        sample = islice(self.used_records(), _ROWS_SAMPLED)
+        cells = [str(record.values[third.name]).strip() for record in sample]
+        few = len(cells) >= _ENOUGH_ROWS and len(set(cells)) <= 3
+        scores = third.need_convert and all(map(_SCORE.fullmatch, cells))
+        if few or scores or names_labels(third.alias or ""):
+            raise UserError(
+                f"{self.config.data_path}: the third column holds labels, such as "
+                f"{cells[0][:40]!r}, {self._expectation}."
+            )
+
+    def _require_known_order(self, better: TextFieldOptions, worse: TextFieldOptions) -> None:
+        """Swapped, the two would train just as well, and teach the opposite."""
+        if self.options.fields or self.config.columns.keys() & {"text_b", "text_c"}:
+            return
+        if not (_is_usual(better) or _is_usual(worse)):
+            raise UserError(
+                f"{self.config.data_path}: which of {better.alias!r} and {worse.alias!r} is "
+                "the better text? Call them positive and negative, or set config.columns, as "
+                f'in {{"text_b": "{better.alias}", "text_c": "{worse.alias}"}}.'
+            )
+
+    @property
+    def _expectation(self) -> str:
+        return (
+            "but a query, a better and a worse text are expected. Labelled pairs train the type "
+            f"TowerMatching, and score this one where {self.name}.fields lists two texts and a "
+            "label"
+        )
+
+
+def _text_field(name: str, first: Row | None) -> TextFieldOptions:
+    found = (alias for alias in _TRIPLE[name] if first and has_name(first, alias))
+    return TextFieldOptions(type="TextField", name=name, alias=next(found, _TRIPLE[name][0]))
+
+
+def _is_usual(field: TextFieldOptions) -> bool:
+    """The alias is the column's name, where the file has a header."""
+    alias = (field.alias or field.name).strip().casefold()
+    return is_known_name(alias) or alias in (field.name, *_TRIPLE[field.name])

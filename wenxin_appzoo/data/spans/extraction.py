@@ -36,8 +36,10 @@ class ExtractionReader(Reader):
         config = self.options.config
         for path in data_files(config.data_path):
             for row in read_objects(path, config, "text" if self.predicting else None, _KEYS):
-                cells = [] if row.fault else [row.cells.get("text", "")]
-                yield Record(row.cells if cells else {}, path, row.line, cells, row.fault)
+                values = {} if row.fault else row.cells
+                if row.header and "text" in row.header.cells:  # Empty cells are left out.
+                    values = {"text": "", **values}
+                yield Record(values, path, row.line, [values.get("text", "")], row.fault)
 
     def record_of(self, item: Any) -> Record:
         return Record(dict(item) if isinstance(item, Mapping) else {"text": item})

@@ -66,10 +66,9 @@ class TagFiles(FieldFiles):
         width = Counter(map(len, sample)).most_common(1)[0][0]
         alike = [c for c in sample if len(c) == width and not _SEVERAL.search(c[-1])]
         most, has_gaps = 0.8 * len(sample), [] in lines[lines.index(sample[0]) : -1]
-        if self._predicting and len(sample) < 3:  # Such as the text "Vitamin E".
-            found = False
-        elif sum(looks_like_tag(cells[-1]) for cells in alike) > most:
-            found = has_gaps or not suffixes & _SHEETS
+        if sum(looks_like_tag(cells[-1]) for cells in alike) > most:
+            # Lines such as "Vitamin E" may be texts to predict.
+            found = has_gaps or not (self._predicting or suffixes & _SHEETS)
         else:  # Parts of speech, or ids.
             found = len(alike) > most and has_gaps and not self._predicting
         if not ((found and width > 1) or suffixes & {".conll", ".conllu"}):
