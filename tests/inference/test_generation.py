@@ -205,8 +205,10 @@ def test_a_block_in_one_call_equals_its_layers(here, monkeypatch, stored):
     rows = Examples.of([{"input_ids": rng.integers(250, size=n)} for n in (2, 70, 9)])
 
     calls, call = [], CompiledBlock.__call__
-    monkeypatch.setattr(CompiledBlock, "__call__", lambda *a: calls.append(1) or call(*a))
+    monkeypatch.setattr(CompiledBlock, "__call__", lambda *a: calls.append(a) or call(*a))
     at_once = wenxin.load(folder).runtime(rows)
-    assert calls
+    block, hidden, cos, sin, layout = calls[0]
+    with pytest.raises(ValueError):  # The kernel would read past the end.
+        call(block, hidden, cos[:1], sin, layout)
     monkeypatch.setattr(arrangement, "_compiled", lambda _: None)
     np.testing.assert_array_equal(at_once, wenxin.load(folder).runtime(rows))
