@@ -1,8 +1,11 @@
 """Whole triples, where a text may have several subjects and objects for one predicate."""
 
+import shutil
+from itertools import permutations, product
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import wenxin_appzoo as wenxin
 from tests.support import read, write
@@ -98,6 +101,17 @@ def test_words_must_agree_with_their_span(here, tiny):
     row["spo_list"][0]["subject_text"] = "李明"
     with pytest.raises(UserError, match="1: subject_text is '李明', but its span holds '李'"):
         check(config_for("Extraction", tiny, write_lines("train.jsonl", [row])))
+
+
+def test_links_know_the_order_even_if_the_encoder_does_not(here, tiny):
+    blind = shutil.copytree(tiny, here / "blind") / "model.safetensors"
+    save_file({k: v * ("position" not in k) for k, v in load_file(blind).items()}, blind)
+    facts = {
+        f"{a}生于{b}，{c}生于{d}。": [("出生地", a, b), ("出生地", c, d)]
+        for (a, c), (b, d) in product(permutations("李王"), permutations("苏南"))
+    }
+    data, frozen = write_lines("train.jsonl", rows(facts)), {"lora": {}}
+    assert fit("Extraction", blind.parent, data, data, epoch=80, model=frozen)["dev"]["f1"] == 1
 
 
 def test_check_shows_the_words_that_each_span_holds(here, tiny):

@@ -10,14 +10,20 @@ from paddle import Tensor
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.spans.sequences import texts_of
-from wenxin_appzoo.data.spans.triples import found_triples, predicates_of, stated_triples
+from wenxin_appzoo.data.spans.triples import (
+    LINK_WIDTH,
+    found_triples,
+    link_angles,
+    predicates_of,
+    stated_triples,
+)
+from wenxin_appzoo.kernels.rotary import turn_reference
 from wenxin_appzoo.models.metrics import count_matches, match_metrics
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import ExtractionOptions
 from wenxin_appzoo.networks.blocks import Dropout, Linear, Tokens
 from wenxin_appzoo.networks.encoder_config import EncoderConfig
 
-_LINK_WIDTH = 64
 _PRIOR = -4.0  # Marks are rare. From even odds, the first updates would only learn that.
 
 
@@ -32,22 +38,25 @@ class Extraction(Model):
         super().__init__(options, config, assets)
         self.marks, self.dropout = len(assets.labels), Dropout(config.classifier_dropout)
         self.classifier = Linear(config.output_size, self.marks, config.initializer_range)
-        self.linker = Linear(config.output_size, 2 * _LINK_WIDTH, config.initializer_range)
+        self.linker = Linear(config.output_size, 2 * LINK_WIDTH, config.initializer_range)
 
     def forward(self, tokens: Tokens) -> Tensor:
         hidden = self.dropout(self.network(tokens))
-        vectors = self.linker(hidden) * _LINK_WIDTH**-0.25
+        vectors = self.linker(hidden) * LINK_WIDTH**-0.25
         return paddle.concat([self.classifier(hidden) + _PRIOR, vectors], axis=1)
 
     def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
-        widths = [self.marks, _LINK_WIDTH, _LINK_WIDTH]
+        widths = [self.marks, LINK_WIDTH, LINK_WIDTH]
         logits, as_subject, as_object = outputs.astype("float32").split(widths, axis=1)
         marked = np.zeros(logits.shape, np.float32)
         marked[tuple(_in_batch(batch, "marks", [1, 0]).T)] = 1
         # One link of weight 0 keeps the layer in the graph when a batch has no triple.
         links = np.concatenate([[[0, 0, 0]], _in_batch(batch, "links", [1, 1, 0])])
         subjects, objects, linked = map(paddle.to_tensor, np.ascontiguousarray(links.T))
-        scores = (as_subject.gather(subjects) * as_object.gather(objects)).sum(axis=1)
+        angles = paddle.to_tensor(link_angles(links[:, 1:2] - links[:, :1]), "float32")
+        of_objects = as_object.gather(objects)[:, None]
+        turned = turn_reference(of_objects, angles.cos(), angles.sin(), interleaved=False)
+        scores = (as_subject.gather(subjects) * turned[:, 0]).sum(axis=1)
         real = paddle.to_tensor(np.arange(len(links)) > 0, "float32")
         return {
             "marks_loss": _binary_loss(logits, paddle.to_tensor(marked)).sum(),

@@ -11,6 +11,7 @@ from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.spans.sequences import Span, texts_of
 
 OUTSIDE, INSIDE = 0, 1
+LINK_WIDTH = 64
 
 
 class Triple(NamedTuple):
@@ -37,6 +38,13 @@ def subject_mark(predicate: int) -> int:
     return 2 + 2 * predicate
 
 
+def link_angles(offsets: np.ndarray) -> np.ndarray:
+    """Rotary positions for links. Two people in a text have nearly the same vector, and without
+    order and distance the model barely learns whose object is whose.
+    """
+    return offsets[..., None] * np.logspace(0, -3, LINK_WIDTH // 2)
+
+
 def stated_triples(batch: Examples) -> list[list[Triple]]:
     return [
         [Triple(p, (a, b), (c, d)) for p, a, b, c, d in row.reshape(-1, 5).tolist()]
@@ -53,7 +61,7 @@ def found_triples(outputs: np.ndarray, batch: Examples, marks: int) -> list[list
 def _decode(outputs: np.ndarray, spans: np.ndarray, text: str, marks: int) -> list[Triple]:
     in_text = spans[:, 1] > spans[:, 0]
     marked, spans = outputs[in_text, :marks] > 0, spans[in_text].tolist()
-    as_subject, as_object = np.split(outputs[in_text, marks:], 2, axis=1)
+    as_subject, as_object = (_turned(half)[in_text] for half in np.hsplit(outputs[:, marks:], 2))
 
     def entity(first: int, mark: int) -> Span:
         last = first
@@ -69,6 +77,13 @@ def _decode(outputs: np.ndarray, spans: np.ndarray, text: str, marks: int) -> li
             triple = Triple(predicate, entity(subjects[s], mark), entity(objects[o], mark + 1))
             found.setdefault(triple.as_said(text), triple)
     return list(found.values())
+
+
+def _turned(vectors: np.ndarray) -> np.ndarray:
+    """Each by its place in the row, so that a product depends on the offset alone."""
+    angles, (a, b) = link_angles(np.arange(len(vectors))), np.hsplit(vectors, 2)
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.hstack([a * cos - b * sin, b * cos + a * sin])
 
 
 def _linked(scores: np.ndarray) -> list[list[int]]:
