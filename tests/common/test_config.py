@@ -195,3 +195,20 @@ def test_the_schema_is_valid_and_accepts_the_examples(monkeypatch):
     for example in examples:
         monkeypatch.chdir(example.parents[1])
         Draft202012Validator(schema()).validate(read_config(example))
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(language_tasks, here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here))
+    train = "dataset_reader.train_reader.config"
+    paths = f'{train}.data_path=["~/sft.jsonl", {{"path": "~/sft_dev.jsonl"}}]'
+    config = load_config("sft.json", [paths, f"{train}.chat_template=~/t.jinja"], "train")
+    reader = config.reader("train_reader").config
+    assert reader.paths() == [str(here / "sft.jsonl"), str(here / "sft_dev.jsonl")]
+    assert reader.chat_template == str(here / "t.jinja")
+
+
+def test_a_tilde_in_a_table_is_no_path(task):
+    train = "dataset_reader.train_reader.config"
+    tables = [f'{train}.label_map=["~", "b"]', f'{train}.columns={{"path": "~"}}']
+    reader = load_config(task, tables, "train").reader("train_reader").config
+    assert (reader.label_map, reader.columns) == (["~", "b"], {"path": "~"})

@@ -5,11 +5,13 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from wenxin_appzoo.common.config.block import Block, Findings, adopt
+from wenxin_appzoo.common.config.block import TABLES, Block, Findings, adopt
 from wenxin_appzoo.common.config.options import object_schema
 from wenxin_appzoo.common.config.validation import validate
 from wenxin_appzoo.common.registry import INFERENCES, MODELS, READERS, TRAINERS, Registry
 from wenxin_appzoo.config.sections import UNUSED_READER_KEYS
+
+_PATH_KEYS = ("label_map", "load_parameters", "load_checkpoint", "spm_model_file", "chat_template")
 
 
 def expand_home(value: Any) -> None:
@@ -17,11 +19,12 @@ def expand_home(value: Any) -> None:
     for item in value if isinstance(value, list) else ():
         expand_home(item)
     for key, item in value.items() if isinstance(value, Block) else ():
-        is_path = key.endswith("path") or key in ("label_map", "load_parameters", "load_checkpoint")
-        is_path |= key == "spm_model_file"
-        if is_path and isinstance(item, str):
-            value[key] = os.path.expanduser(item)  # noqa: PTH111 (pathlib would also normalise it)
-        expand_home(item)
+        if key == "data_path" and isinstance(item, list):
+            value[key] = list(map(_expanded, item))
+        elif key.endswith("path") or key in _PATH_KEYS:
+            value[key] = _expanded(item)
+        if key not in TABLES:
+            expand_home(item)
 
 
 def match_types(config: Block) -> None:
@@ -94,6 +97,11 @@ def with_likeliest_types(config: Block) -> Block:
             names = [registry.default] if registry is TRAINERS else registry.names
             block["type"] = min(names, key=partial(_errors_as, block, registry))
     return copy
+
+
+def _expanded(path: Any) -> Any:
+    # Not pathlib, which would also normalise it.
+    return os.path.expanduser(path) if isinstance(path, str) else path  # noqa: PTH111
 
 
 def _errors_as(block: Block, registry: Registry, name: str) -> list[int]:
