@@ -353,3 +353,14 @@ def test_paddles_own_operations_train_alike_and_the_log_says_which_run(
     assert "CPU kernels: Paddle's own" in log("paddle")
     for key in ("loss", "grad_norm"):
         assert curve("run_paddle", key) == pytest.approx(curve("run_portable", key), rel=1e-3)
+
+
+def test_a_trainer_may_score_other_rows_than_it_is_given(task, monkeypatch):
+    score = trainer.Trainer.score
+    monkeypatch.setattr(
+        trainer.Trainer,
+        "score",
+        lambda self, data, batching: score(self, data.shortened(1), batching),
+    )
+    assert "acc" in wenxin.train(task, ["trainer.max_steps=1"])["dev"]
+    assert Path("run/report.html").exists()

@@ -195,7 +195,7 @@ class Trainer(Registrable):
         data = self.job.data[phase]
         if data.fingerprint() not in self._observed:  # A finished run was resumed.
             self.score(data, self.job.batching[phase])
-        return self._observed[data.fingerprint()]
+        return self._observed.get(data.fingerprint(), {})  # A subclass may score other rows.
 
     def _limit_evaluation(self) -> None:
         job, limit = self.job, self.options.max_eval_batches
