@@ -175,3 +175,12 @@ def test_a_language_model_in_four_bits_is_served_and_infers(here, capsys, traine
     }
     assert main(["infer", str(write("infer.json", config))]) == 0
     assert [row["output"] for row in read("replies.jsonl")] == list(FACTS.values())
+
+
+def test_a_metric_of_which_less_is_better_may_not_rise(task, capsys, monkeypatch):
+    wenxin.train(task, ["trainer.max_steps=1"])
+    model, scores = wenxin.Model.by_name("Classification"), iter([2.0, 3.0])
+    monkeypatch.setattr(model, "best_metric", "own_loss")
+    monkeypatch.setattr(model, "metrics", lambda *_: {"own_loss": next(scores)})
+    said = quantize(capsys, "run", "wint8", "--data", "dev.tsv", status=2)
+    assert "own_loss goes from 2 to 3, a loss of 50.00%" in said

@@ -18,12 +18,13 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads, set_up_device
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.models.metrics import lower_is_better
 from wenxin_appzoo.quantization.options import Method, Quantization
 
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
 
-MAX_PER_CENT, MAX_POINTS = 5.0, 1.0  # Of a perplexity; of an accuracy or another task's score.
+MAX_PER_CENT, MAX_POINTS = 5.0, 1.0  # Of a perplexity or a loss; of any other score.
 _GPTQ = ("wint4", "wint4/8")
 
 
@@ -148,8 +149,11 @@ def _no_score(runtime: Any, rows: Examples) -> float:
 
 def _require_small_loss(result: dict[str, Any], request: Request) -> float:
     metric, before, after = result["metric"], result["before"], result["after"]
-    loss = round(100 * (after / before - 1 if metric == "perplexity" else before - after), 4)
-    usual, unit = (MAX_PER_CENT, "%") if metric == "perplexity" else (MAX_POINTS, " points")
+    if lower_is_better(metric):  # It has no fixed range, so its growth is taken as a share.
+        lost, usual, unit = (after - before) / max(abs(before), 1e-12), MAX_PER_CENT, "%"
+    else:
+        lost, usual, unit = before - after, MAX_POINTS, " points"
+    loss = round(100 * lost, 4)
     limit = usual if request.max_loss is None else request.max_loss
     said = f"{metric} goes from {before:.5g} to {after:.5g}, a loss of {loss:.2f}{unit}"
     if not loss <= limit:

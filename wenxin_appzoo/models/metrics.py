@@ -8,6 +8,10 @@ import numpy as np
 Matches = Iterable[Iterable[tuple[Any, ...]]]  # For each row, things whose first item is a kind.
 
 
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "perplexity"))
+
+
 def classification_metrics(
     predicted: np.ndarray, true: np.ndarray, names: Sequence[str]
 ) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-
-_LOWER_IS_BETTER = ("loss", "perplexity")
+from wenxin_appzoo.models.metrics import lower_is_better
 
 
 @dataclass
@@ -32,7 +31,7 @@ class State:
 
     def consider(self, metric: str, score: float) -> None:
         """Note a dev score. Of equal scores the later stands, but it does not renew patience."""
-        sign = -1 if metric.endswith(_LOWER_IS_BETTER) else 1
+        sign = -1 if lower_is_better(metric) else 1
         best = -math.inf if self.best_score is None else sign * self.best_score
         self.evaluations_since_best = 0 if sign * score > best else self.evaluations_since_best + 1
         if sign * score >= best:
