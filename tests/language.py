@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support import write
+from tests.support import TRAINER, write
 
 TEMPLATE = (
     "{% for turn in messages %}<s>{{ turn.role[0] }}:{{ turn.content }}</s>\n{% endfor %}"
@@ -102,13 +102,7 @@ def write_language_tasks(folder, decoder):
                 "pretrained": str(decoder),
                 "optimization": {"learning_rate": 1e-2, "epsilon": 1e-5},
             },
-            "trainer": {
-                "output_path": "run",
-                "train_log_step": 1,
-                "save_inference_model": False,
-                "event_files": [],
-                "thread_num": 1,
-            },
+            "trainer": TRAINER,
             "inference": {"output_path": "replies.jsonl", "thread_num": 1},
         }
         if task == "pretrain":

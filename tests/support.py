@@ -27,6 +27,13 @@ ENCODER = {
     "hidden_act": "gelu",
     "layer_norm_eps": 1e-12,
 }
+TRAINER = {
+    "output_path": "run",
+    "train_log_step": 1,
+    "save_inference_model": False,
+    "event_files": [],
+    "thread_num": 1,
+}
 
 
 def shared(name):
@@ -121,13 +128,7 @@ def write_task(folder, encoder):
             "predict_reader": {"config": {"data_path": "dev.tsv", "batch_size": 3}},
         },
         "model": {"pretrained": str(encoder), "optimization": {"learning_rate": 3e-3}},
-        "trainer": {
-            "output_path": "run",
-            "train_log_step": 1,
-            "save_inference_model": False,
-            "event_files": [],
-            "thread_num": 1,
-        },
+        "trainer": TRAINER,
         "inference": {"output_path": "predictions.jsonl", "thread_num": 1},
     }
     return write(folder / "task.json", config)

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.converting import bits, command, convert
 from tests.language import write_byte_tokenizer
+from tests.parity.oracles import random_decoder
 from tests.support import read, shell, write
 from wenxin_appzoo import cli
 from wenxin_appzoo.models_hub.fetch import fetch
@@ -70,12 +71,7 @@ CASES = {
 
 def save_model(name, folder, dtype=torch.bfloat16):
     family, changes = MODELS[name]
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():  # The usual start has biases of 0 and norms of 1, which hide mix-ups.
-        for parameter in model.parameters():
-            parameter += 0.2 * torch.randn_like(parameter)
+    model = random_decoder(family, SIZES | changes)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     write_byte_tokenizer(Path(folder))
     return Path(folder)

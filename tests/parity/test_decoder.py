@@ -15,6 +15,7 @@ import trl
 
 import wenxin_appzoo as wenxin
 from tests.language import DECODER, write_byte_tokenizer
+from tests.parity.oracles import random_decoder
 from tests.support import read, shared, write
 from wenxin_appzoo.adapters.lora import peft_names
 from wenxin_appzoo.api.inputs import find_inputs
@@ -72,12 +73,7 @@ def their_model(name):
 def save_oracle(variant, dtype=torch.float32):
     family, changes = VARIANTS[variant]
     sizes = {key: value for key, value in DECODER.items() if key != "model_type"}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(sizes | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():  # The usual start has biases of 0 and norms of 1, which hide mix-ups.
-        for parameter in model.parameters():
-            parameter += 0.2 * torch.randn_like(parameter)
+    model = random_decoder(family, sizes | changes)
     model.to(dtype).save_pretrained("theirs", max_shard_size="20KB")
     write_byte_tokenizer(Path("theirs"))
     return their_model("theirs")
