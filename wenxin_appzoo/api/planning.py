@@ -14,6 +14,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
+from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models_hub.fetch import fetch_config, local_path
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
@@ -113,7 +114,7 @@ def _max_seq_len(reader: Any) -> int:
         return reader.config.row_limit
     fields = getattr(reader, "fields", ())
     own = [field.max_seq_len or 0 for field in fields if isinstance(field, TextFieldOptions)]
-    return reader.config.max_seq_len or (max(own) if own and all(own) else 512)
+    return reader.config.max_seq_len or (max(own) if own and all(own) else USUAL_MAX_SEQ_LEN)
 
 
 def _device(config: Config) -> str:

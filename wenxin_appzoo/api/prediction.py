@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG, belongs_to_run
+from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
 from wenxin_appzoo.common.config.options import build
 from wenxin_appzoo.common.errors import UserError, did_you_mean
@@ -23,6 +23,7 @@ from wenxin_appzoo.data.reader import Reader
 from wenxin_appzoo.data.tables import data_exists
 from wenxin_appzoo.inference.formats import obstacle_to
 from wenxin_appzoo.inference.options import EXPORT_FORMATS
+from wenxin_appzoo.inference.output_files import is_taken
 
 if TYPE_CHECKING:
     from wenxin_appzoo.inference.inference import Inference
@@ -67,10 +68,8 @@ def _require_own_types(config: Config, saved: SavedModel) -> None:
         stated = config.get(key)
         built_in = stated and registry.is_built_in(stated) and registry.is_built_in(own)
         if built_in and stated != own and saved.network.kind != "decoder":
-            raise config.error(
-                key,
-                f"does not fit the {saved.network.kind} in {saved.folder}. Use {own}.",
-            )
+            message = f"does not fit the {saved.network.kind} in {saved.folder}. Use {own}."
+            raise config.error(key, message)
 
 
 def prepare_model(
@@ -89,17 +88,11 @@ def predict_file(config: Config) -> Path | None:
     """Under fleetrun, each rank holds the whole model and predicts its share of the rows."""
     prediction = prepare_prediction(config)
     reader, output = prediction.reader, Path(prediction.options.output_path)
-    own = {path.resolve() for path in config.own_files()}
-    if (
-        output.is_dir()
-        or own & {output.resolve(), output.resolve().parent}
-        or belongs_to_run(output)
-    ):
+    if is_taken(output, config.own_files()):
         message = "is a folder or an input, or belongs to a run. Name a new file."
         raise config.error("inference.output_path", message)
-    if (second := getattr(prediction.options, "output_server_path", None)) and Path(
-        second
-    ).resolve() in own:
+    second = getattr(prediction.options, "output_server_path", None)
+    if second and Path(second).resolve() in {path.resolve() for path in config.own_files()}:
         raise config.error("inference.output_server_path", "is an input. Name a new file.")
     examples = reader.load(prediction.assets)
     inference = prediction.start()

@@ -9,6 +9,7 @@ from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import is_first_rank
+from wenxin_appzoo.common.registry import import_user_module
 
 LOOPBACK = "127.0.0.1"
 # Wenxin's scripts parse these and then ignore them.
@@ -42,13 +43,12 @@ def config_and_overrides(arguments: argparse.Namespace) -> tuple[str, list[str]]
     return configs[0], [word for word in words if word is not configs[0]]
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
-    parser.add_argument(
-        "model",
-        nargs=nargs,
-        metavar="MODEL",
-        help="a run folder, checkpoint, export or hub name; or a config of ERNIEKit's",
-    )
+def add_model_arguments(
+    parser: argparse.ArgumentParser, nargs: str | None = None, *, or_config: bool = True
+) -> None:
+    about = "a run folder, checkpoint, export or hub name"
+    about += "; or a config of ERNIEKit's" if or_config else ""
+    parser.add_argument("model", nargs=nargs, metavar="MODEL", help=about)
     add_imports_argument(parser)
 
 
@@ -60,6 +60,11 @@ def add_imports_argument(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="a module or .py file that registers classes of your own; may be repeated",
     )
+
+
+def import_modules(arguments: argparse.Namespace) -> None:
+    for name in arguments.imports:
+        import_user_module(name)
 
 
 def add_address_arguments(parser: argparse.ArgumentParser, port: int) -> None:

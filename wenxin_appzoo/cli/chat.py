@@ -10,11 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from wenxin_appzoo import api
-from wenxin_appzoo.cli.arguments import add_model_arguments
+from wenxin_appzoo.cli.arguments import add_model_arguments, import_modules
 from wenxin_appzoo.common.config.sources import read_config
 from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.deployment import is_config, load_chat
 from wenxin_appzoo.data.images.picture import naming
 from wenxin_appzoo.data.images.sources import image_part, locate, read_source
@@ -65,8 +64,7 @@ def _open(arguments: argparse.Namespace) -> Any:
         return _client(arguments, arguments.url, name, read_config({}, words))
     if not name:
         raise UserError("Name a MODEL, or a running server with --url.")
-    for module in arguments.imports:
-        import_user_module(module)
+    import_modules(arguments)
     return api.load(name, generation=read_config({}, words))
 
 

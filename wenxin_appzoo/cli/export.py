@@ -3,9 +3,8 @@
 import argparse
 
 from wenxin_appzoo import api
-from wenxin_appzoo.cli.arguments import add_model_arguments, gigabytes, stated
+from wenxin_appzoo.cli.arguments import add_model_arguments, gigabytes, import_modules, stated
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.deployment import export_arguments, is_config
 from wenxin_appzoo.inference.options import EXPORT_FORMATS, SHARD_GB
 
@@ -34,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in arguments.imports:
-        import_user_module(name)
+    import_modules(arguments)
     flags = stated(arguments, "to", "format", "data", "max_shard_size")
     if is_config(arguments.model):
         print(

@@ -5,9 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from wenxin_appzoo.api.quantizing import MAX_PER_CENT, MAX_POINTS, Request, quantize
-from wenxin_appzoo.cli.arguments import add_model_arguments, print_result
+from wenxin_appzoo.cli.arguments import add_model_arguments, import_modules, print_result
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.quantization.options import METHODS
 
 _SIZES = {
@@ -18,7 +17,7 @@ _SIZES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, or_config=False)
     add = parser.add_argument
     add("--method", required=True, choices=METHODS, help="for a classifier, use int8")
     add("--to", required=True, type=Path, metavar="DIR", help="a new or empty folder")
@@ -36,6 +35,5 @@ def run(arguments: argparse.Namespace) -> None:
     for name in _SIZES:
         if getattr(arguments, name) < 5:
             raise UserError(f"--{name.replace('_', '-')} must be 5 or more.")
-    for name in arguments.imports:
-        import_user_module(name)
+    import_modules(arguments)
     print_result(quantize(Request(**{f.name: getattr(arguments, f.name) for f in fields(Request)})))

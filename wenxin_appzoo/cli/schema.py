@@ -2,9 +2,8 @@
 
 import argparse
 
-from wenxin_appzoo.cli.arguments import add_imports_argument, print_result
+from wenxin_appzoo.cli.arguments import add_imports_argument, import_modules, print_result
 from wenxin_appzoo.common.config.reference import reference_page
-from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.sections import schema
 
 
@@ -14,8 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in arguments.imports:
-        import_user_module(name)
+    import_modules(arguments)
     if arguments.markdown:
         print(reference_page(schema()), end="")
     else:

@@ -7,13 +7,13 @@ from wenxin_appzoo.cli.arguments import (
     LOOPBACK,
     add_address_arguments,
     add_model_arguments,
+    import_modules,
     require_extra,
     stated,
 )
 from wenxin_appzoo.common.config.block import Block, Origin
 from wenxin_appzoo.common.config.sources import COMMAND_LINE, read_config
 from wenxin_appzoo.common.config.validation import checked
-from wenxin_appzoo.common.registry import import_user_module
 from wenxin_appzoo.config.deployment import is_config, load_server
 from wenxin_appzoo.serving.options import Limits
 
@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     from wenxin_appzoo.serving.server import serve
 
-    for name in arguments.imports:
-        import_user_module(name)
+    import_modules(arguments)
     if is_config(arguments.model):
         model, server = load_server(arguments.model, arguments.settings)
         settings, limits, host, port = server.settings, server.limits, server.host, server.port

@@ -62,6 +62,25 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         raise UserError(f"{path}: config.encoding '{encoding}' is no known encoding.") from None
 
 
+def read_text(path: Path) -> str:
+    """A small file in UTF-8, whole. Unlike in `read_lines`, a lone CR ends no line."""
+    try:
+        return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def require_whole_characters(text: str) -> None:
+    """JSON can hold half of a surrogate pair, which no tokenizer takes. It makes a bad row."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError("a text holds half of an emoji, such as \\ud83d; remove it") from None
+
+
 def _open(path: Path) -> Any:
     file = path.open("rb")
     if not file.peek(2).startswith(_GZIP_MAGIC):

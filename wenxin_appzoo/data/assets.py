@@ -29,6 +29,10 @@ class Assets:
         if not self.takes_pairs and examples["token_type_ids"].any():
             raise UserError("This model has one segment embedding, so it takes no pairs of texts.")
 
+    def generation_config(self) -> dict[str, Any]:
+        """For other tools' `generation_config.json`."""
+        return {"eos_token_id": sorted(self.end_ids), "pad_token_id": self.tokenizer.pad_id}
+
     def describe(self) -> list[Any]:
         """All that they contribute to encoding, as JSON."""
         # The settings hold the chat template, and the special tokens that it may write.

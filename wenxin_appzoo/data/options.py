@@ -6,6 +6,8 @@ from typing import Literal
 from wenxin_appzoo.common.config.options import REQUIRED, TypedOptions, option
 from wenxin_appzoo.common.registry import FIELDS, READERS
 
+_ABOUT_CONFIG = "Where the data is, and how it is batched."
+
 
 @dataclass(frozen=True, kw_only=True)
 class FieldOptions(TypedOptions):
@@ -110,7 +112,7 @@ class ReaderConfig:
 @dataclass(frozen=True, kw_only=True)
 class ReaderOptions(TypedOptions):
     registry = READERS
-    config: ReaderConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: ReaderConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +154,7 @@ class ClassificationConfig(ColumnsConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnsReaderOptions(ReaderOptions):
-    config: ColumnsConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: ColumnsConfig = option(REQUIRED, _ABOUT_CONFIG)
     fields: list[FieldOptions] = option(
         list,
         "The columns, in the order of a file without a header. Unset: `text_a`, `text_b` if the "
@@ -162,7 +164,7 @@ class ColumnsReaderOptions(ReaderOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationReaderOptions(ColumnsReaderOptions):
-    config: ClassificationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: ClassificationConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 MultiLabelReaderOptions = PairReaderOptions = ClassificationReaderOptions
@@ -178,12 +180,12 @@ class TaggingConfig(ColumnsConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TaggingReaderOptions(ColumnsReaderOptions):
-    config: TaggingConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: TaggingConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractionReaderOptions(ReaderOptions):
-    config: LabelledConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: LabelledConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +260,7 @@ class ConversationConfig(MixtureConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SftReaderOptions(ReaderOptions):
-    config: ConversationConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: ConversationConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +272,7 @@ class PreferenceConfig(ConversationConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DpoReaderOptions(ReaderOptions):
-    config: PreferenceConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: PreferenceConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,7 +299,7 @@ class PretrainConfig(MixtureConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainReaderOptions(ReaderOptions):
-    config: PretrainConfig = option(REQUIRED, "Where the data is, and how it is batched.")
+    config: PretrainConfig = option(REQUIRED, _ABOUT_CONFIG)
 
 
 BATCHING_KEYS = ("batch_size", "in_tokens", "epoch", "shuffle", "packing", "rows_per_epoch")

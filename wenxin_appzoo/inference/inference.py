@@ -19,15 +19,15 @@ from wenxin_appzoo.data.batching import batches_by_length
 from wenxin_appzoo.data.examples import MOST_SEQUENCES, Examples
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.inference import tensorrt
-from wenxin_appzoo.inference.options import EXPORT_FORMATS, InferenceOptions
+from wenxin_appzoo.inference.options import InferenceOptions
 from wenxin_appzoo.inference.output_files import write_predictions
 from wenxin_appzoo.inference.probes import (
     FP16_TOLERANCE,
     LONG_PROBE,
     Runtime,
     replay_probes,
+    require_intact,
     sequences_in_a_row,
-    tolerance_on,
 )
 from wenxin_appzoo.inference.runtimes import graph_runtime, open_runtime
 
@@ -103,10 +103,7 @@ class Inference(Registrable):
                 "the key, or export the model with --format paddle."
             )
         runtime = open_runtime(saved, self.assets, threads, choice)
-        if kind in EXPORT_FORMATS:
-            remedy = "Its files are damaged or mixed up; copy or export it again."
-            tolerance = tolerance_on(device, quantized=kind == "quantized")
-            replay_probes(saved.folder, runtime, tolerance, remedy)
+        require_intact(saved, runtime, device)
         return runtime
 
     def _start_tensorrt(self, saved: SavedModel, threads: int) -> Runtime:

@@ -11,6 +11,7 @@ from wenxin_appzoo.checkpoints.weights import renamed, trainable_state, write_sh
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.networks.decoder_config import ERNIE_TOKENIZER_CLASS
 
 
 def write_layout(model: Model, folder: Path, format: str, shard_bytes: int) -> None:
@@ -21,7 +22,7 @@ def write_layout(model: Model, folder: Path, format: str, shard_bytes: int) -> N
         config = model.config.for_paddle()
         if "tokenizer.model" in model.assets.companions:
             settings = folder / "tokenizer_config.json"
-            write_json(settings, read_json(settings) | {"tokenizer_class": "Ernie4_5_Tokenizer"})
+            write_json(settings, read_json(settings) | {"tokenizer_class": ERNIE_TOKENIZER_CLASS})
     else:
         # XLM-R's second naming is for a head without a pooler.
         naming = namings[bool(model.per_token and model.config.position_offset)]
@@ -35,11 +36,7 @@ def write_layout(model: Model, folder: Path, format: str, shard_bytes: int) -> N
     write_shards(folder, tensors(), shard_bytes, "pt" if format == "huggingface" else "np")
     write_json(folder / "config.json", config)
     if model.config.kind == "decoder":
-        ends = {"eos_token_id": sorted(model.assets.end_ids)}
-        write_json(
-            folder / "generation_config.json",
-            ends | {"pad_token_id": model.assets.tokenizer.pad_id},
-        )
+        write_json(folder / "generation_config.json", model.assets.generation_config())
 
 
 def write_peft(model: Model, folder: Path) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from wenxin_appzoo.checkpoints.run_layout import belongs_to_run
 from wenxin_appzoo.common.files import atomic_text
 from wenxin_appzoo.data.reader import Record
 
@@ -15,6 +16,12 @@ _ONE_LINE = str.maketrans("\t\n\r", "   ")
 
 def is_text_file(path: Path) -> bool:
     return path.suffix.lower() not in (".jsonl", ".json", ".csv")
+
+
+def is_taken(path: Path, others: Iterable[str | Path]) -> bool:
+    """Whether it is a folder, a file that a run keeps, one of `others`, or in one of them."""
+    path, taken = path.resolve(), {Path(other).resolve() for other in others}
+    return path.is_dir() or path in taken or path.parent in taken or belongs_to_run(path)
 
 
 def write_predictions(

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import ImageSettings, image_columns
+from wenxin_appzoo.inference.options import EXPORT_FORMATS
 
 Runtime = Callable[[Examples], np.ndarray]
 PROBES_FILE = "probes.json"
@@ -48,7 +50,7 @@ def in_rows_of(sequences: int, rows: Examples) -> Examples:
     """Each row is followed by the next ones, as further sequences of its own."""
     ids = rows.rows("input_ids")
     groups = ([ids[(row + n) % len(ids)] for n in range(sequences)] for row in range(len(ids)))
-    return Examples.of([_as_row(group) for group in groups]) if sequences > 1 else rows
+    return Examples.of([_as_row(group) for group in groups])
 
 
 def first_sequences(sequences: int, rows: Examples) -> Examples:
@@ -93,6 +95,14 @@ def replay_probes(folder: Path, runtime: Runtime, tolerance: float, remedy: str)
     what = f"{folder} does not reproduce the outputs recorded when it was exported"
     tolerance = max(tolerance, recorded["tolerance"])
     require_match(np.array(recorded["outputs"]), actual, tolerance, what, remedy)
+
+
+def require_intact(saved: SavedModel, runtime: Runtime, device: str) -> None:
+    """Only an export has recorded outputs to reproduce."""
+    if (format := saved.described.format) in EXPORT_FORMATS:
+        remedy = "Its files are damaged or mixed up; copy or export it again."
+        tolerance = tolerance_on(device, quantized=format == "quantized")
+        replay_probes(saved.folder, runtime, tolerance, remedy)
 
 
 def require_match(

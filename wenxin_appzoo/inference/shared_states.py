@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from wenxin_appzoo.checkpoints.run_layout import belongs_to_run
 from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.inference.options import EXPORT_FORMATS
-from wenxin_appzoo.inference.output_files import Prediction, write_predictions
-from wenxin_appzoo.inference.probes import Runtime, replay_probes, tolerance_on
+from wenxin_appzoo.inference.output_files import Prediction, is_taken, write_predictions
+from wenxin_appzoo.inference.probes import Runtime, require_intact
 from wenxin_appzoo.inference.runtimes import eager_runtime
 from wenxin_appzoo.models.loading import load_trained
 from wenxin_appzoo.networks.encoder_config import TwoStackConfig
@@ -34,11 +32,7 @@ def destination(options: Any, saved: SavedModel, reader: Reader) -> Path | None:
     if not isinstance(saved.network, TwoStackConfig):
         log.info(f"{_OPTION} has no effect: this encoder has no separate shared stack.")
         return None
-    path = Path(stated).resolve()
-    taken = {
-        Path(other).resolve() for other in (options.output_path, *reader.options.config.paths())
-    }
-    if path.is_dir() or taken & {path, path.parent} or belongs_to_run(path):
+    if is_taken(Path(stated), [options.output_path, *reader.options.config.paths()]):
         raise UserError(
             f"{_OPTION} is a folder, an input or output_path, or belongs to a run. Name a new file."
         )
@@ -54,10 +48,7 @@ def start(options: Any, saved: SavedModel, assets: Assets, device: str) -> Runti
         log.warning(f"turn_on_trt is set, but {reason}. Running without TensorRT.")
     model = load_trained(saved, assets)
     logits_of = eager_runtime(model)
-    if saved.described.format in EXPORT_FORMATS:
-        remedy = "Its files are damaged or mixed up; copy or export it again."
-        tolerance = tolerance_on(device, quantized=bool(saved.quantized))
-        replay_probes(saved.folder, logits_of, tolerance, remedy)
+    require_intact(saved, logits_of, device)
     seen: list[Tensor] = []
     model.network.shared_norm.register_forward_post_hook(lambda _, __, out: seen.append(out))
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.networks import decoder_names, vision_config
+from wenxin_appzoo.networks.checks import require_only, require_sizes
 from wenxin_appzoo.networks.experts_config import ExpertsConfig, read_experts
 from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.networks.rope import KEYS_OF_KIND
@@ -43,6 +44,7 @@ FAMILIES = {
     "ernie4_5_moe": _ERNIE._replace(architecture=_MOE, paddle_architecture=_MOE, pools=1),
     vision_config.MODEL_TYPE: _ERNIE._replace(architecture=_VL, paddle_architecture=_VL, pools=2),
 }
+ERNIE_TOKENIZER_CLASS = "Ernie4_5_Tokenizer"  # What ERNIEKit and FastDeploy load.
 _DEFAULTS: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -158,17 +160,13 @@ def decoder_config_from(stated: dict[str, Any], path: Path) -> DecoderConfig:
     family, sees = FAMILIES[stated["model_type"]], stated["model_type"] == vision_config.MODEL_TYPE
     text = vision_config.text_values(stated, path) if sees else stated
     values = _DEFAULTS | family.defaults | _without_nulls(text)
-    for key in (*_SIZES, *(values.keys() & {"num_key_value_heads", "head_dim"})):
-        if type(values.get(key)) is not int or values[key] < 1:
-            raise UserError(f"{path}: '{key}' must be a whole number above 0.")
+    optional = values.keys() & {"num_key_value_heads", "head_dim"}
+    require_sizes(values, (*_SIZES, *optional), f"{path}:")
     rope = _rope(values, path)
     no_head_bias = {"use_bias": False} if family.architecture == _MOE else {}  # It would add one.
-    for key, only in (_ONLY_VALUE | no_head_bias).items():
-        if (values | rope).get(key, only) != only:
-            raise UserError(f"{path}: {key} = {(values | rope)[key]!r:.80} is not supported.")
-    if others := [
-        name for name in values.get("architectures", []) if "CausalLM" not in name and not sees
-    ]:
+    require_only(values | rope, _ONLY_VALUE | no_head_bias, f"{path}:")
+    others = [name for name in values.get("architectures", []) if "CausalLM" not in name]
+    if others and not sees:
         raise UserError(f"{path}: the architecture {others[0]} is no language model.")
     heads = values["num_attention_heads"]
     if heads % values.get("num_key_value_heads", heads):
@@ -216,9 +214,8 @@ def _rope(values: dict[str, Any], path: Path) -> dict[str, Any]:
 def _end_ids(values: dict[str, Any], generation_config: Path) -> frozenset[int]:
     sources = [values, read_json(generation_config) if generation_config.is_file() else {}]
     stated: list[Any] = [source.get("eos_token_id") for source in sources]
-    return frozenset(i for ids in stated for i in (ids if isinstance(ids, list) else [ids])) - {
-        None
-    }
+    ends = frozenset(i for ids in stated for i in (ids if isinstance(ids, list) else [ids]))
+    return ends - {None}
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

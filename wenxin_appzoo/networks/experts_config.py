@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.networks.checks import require_only
 
 POOLS = ("text", "vision")
 _DEFAULTS = {
@@ -68,9 +69,7 @@ def read_experts(stated: dict[str, Any], pools: int, path: Path) -> ExpertsConfi
     for key in _DEFAULTS.keys() & values.keys():
         if type(values[key]) is not int or values[key] < _LEAST.get(key, 1):
             raise UserError(f"{path}: '{key}' must be a whole number from {_LEAST.get(key, 1)}.")
-    for key, only in _ONLY_VALUE.items():
-        if values.get(key, only) != only:
-            raise UserError(f"{path}: {key} = {values[key]!r:.80} is not supported.")
+    require_only(values, _ONLY_VALUE, f"{path}:")
     if values["moe_k"] > values["moe_num_experts"]:
         raise UserError(f"{path}: moe_k must not be above moe_num_experts.")
     if type(least_sum := values.get("moe_norm_min", 1e-12)) not in (int, float):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.networks.checks import require_only, require_sizes
 
 MODEL_TYPE, BAIDU_MODEL_TYPE = "ernie4_5_vl_moe", "ernie4_5_moe_vl"
 _TOWER: dict[str, Any] = {
@@ -68,12 +69,8 @@ def read_vision(
 ) -> VisionConfig:
     tower = _TOWER | {key: v for key, v in stated["vision_config"].items() if v is not None}
     tokens = {key: stated.get(key, usual) for key, usual in _TOKENS.items()}
-    for key in _TOWER:
-        if type(tower[key]) is not int or tower[key] < 1:
-            raise UserError(f"{path}: vision_config's '{key}' must be a whole number above 0.")
-    for key, only in _ONLY_VALUE.items():
-        if tower.get(key, only) != only:
-            raise UserError(f"{path}: vision_config's {key} = {tower[key]!r:.80} is not supported.")
+    require_sizes(tower, _TOWER, f"{path}: vision_config's")
+    require_only(tower, _ONLY_VALUE, f"{path}: vision_config's")
     if tower["hidden_size"] % (4 * tower["num_heads"]):
         raise UserError(f"{path}: vision_config's hidden_size must divide by 4 x num_heads.")
     for key, token in tokens.items():

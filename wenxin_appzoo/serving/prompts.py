@@ -84,8 +84,7 @@ class Prompter:
         tokenizer = self._assets.tokenizer
         if isinstance(prompt, str):
             [prompt] = tokenizer.ids([prompt])
-            wants_bos = tokenizer.wrap([])[0][:1] == [tokenizer.bos_id]
-            if wants_bos and prompt[:1] != [tokenizer.bos_id]:
+            if tokenizer.opens_with_bos and prompt[:1] != [tokenizer.bos_id]:
                 prompt = [*tokenizer.wrap([])[0][:1], *prompt]
         if not prompt or not all(0 <= token < tokenizer.vocab_size for token in prompt):
             message = f"A prompt is a text, or token ids below {tokenizer.vocab_size}; not empty."

@@ -38,13 +38,8 @@ def read_folder(name: str) -> StreamedModel:
     if unused := _unused(stored, config):
         names = f"{', '.join(unused):.300}"
         log.warning(f"{saved.folder}: its config has no use for {names}. They are left out.")
-    generation = None
-    if saved.has_our_names:  # A reply also ends as the template that we trained with ends it.
-        assets = saved.assets()
-        generation = {
-            "eos_token_id": sorted(assets.end_ids),
-            "pad_token_id": assets.tokenizer.pad_id,
-        }
+    # A reply also ends as the template that we trained with ends it.
+    generation = saved.assets().generation_config() if saved.has_our_names else None
     folder = saved.folder if has_tokenizer(saved.folder) else None
     return StreamedModel(config, tensors, folder, generation)
 

@@ -12,11 +12,10 @@ from wenxin_appzoo.checkpoints.formats.floats import as_float32, name_of
 from wenxin_appzoo.checkpoints.formats.stored import Loader
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.data.tokenizers import has_tokenizer, read_tokenizer
-from wenxin_appzoo.networks.decoder_config import DecoderConfig
+from wenxin_appzoo.networks.decoder_config import ERNIE_TOKENIZER_CLASS, DecoderConfig
 
 EMBEDDING, HEAD = "network.embeddings.word.weight", "network.head.weight"
 
-_ERNIE_TOKENIZER = "Ernie4_5_Tokenizer"
 _COMPANIONS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
@@ -54,9 +53,8 @@ class StreamedModel:
         config |= dict.fromkeys(keys, dtype)
         if not for_paddle:
             return config
-        return with_rope(config, self.config.rope) | {
-            "dtype": dtype
-        }  # They lack `rope_parameters`.
+        # Paddle's libraries lack `rope_parameters`.
+        return with_rope(config, self.config.rope) | {"dtype": dtype}
 
 
 def with_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
@@ -84,9 +82,9 @@ def _copy_tokenizer(source: Path, folder: Path, as_ernies_own: bool) -> None:
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.is_file() else {}
     # Those name Python files, which do not travel.
-    needs_code = "auto_map" in settings or settings.get("tokenizer_class") == _ERNIE_TOKENIZER
+    needs_code = "auto_map" in settings or settings.get("tokenizer_class") == ERNIE_TOKENIZER_CLASS
     if needs_code or not has_tokenizer(folder):
         read_tokenizer(source).save(folder)
         settings = read_json(path)
     if as_ernies_own and (folder / "tokenizer.model").is_file():
-        write_json(path, settings | {"tokenizer_class": _ERNIE_TOKENIZER})
+        write_json(path, settings | {"tokenizer_class": ERNIE_TOKENIZER_CLASS})

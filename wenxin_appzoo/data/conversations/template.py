@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.text import require_whole_characters
 from wenxin_appzoo.data.conversations.pictures import PictureMarks
 from wenxin_appzoo.data.conversations.sandbox import compile_template
 from wenxin_appzoo.data.conversations.template_source import choose_templates
@@ -233,8 +234,5 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template fails: {str(error).rstrip('.')}") from None
-        try:
-            text.encode()
-        except UnicodeError:
-            raise ValueError("a text holds half of an emoji, such as \\ud83d; remove it") from None
+        require_whole_characters(text)
         return text

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.text import read_text
 from wenxin_appzoo.data.tokenizers import Tokenizer
-from wenxin_appzoo.data.tokenizers.settings import read_text
 
 # Plain words, because a base model has no trained tokens for roles.
 _PLAIN = r"""{% if tools %}
@@ -81,5 +81,4 @@ def _plain(tokenizer: Tokenizer) -> str:
         "The model has no chat template, so turns are headed 'User:' and 'Assistant:', and replies "
         f"end with {tokenizer.settings['eos_token']}. config.chat_template sets another."
     )
-    opens_with_bos = tokenizer.wrap([])[0][:1] == [tokenizer.bos_id]
-    return "{{ bos_token }}" * opens_with_bos + _PLAIN
+    return "{{ bos_token }}" * tokenizer.opens_with_bos + _PLAIN

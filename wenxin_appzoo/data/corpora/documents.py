@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.common.launch import is_first_rank
-from wenxin_appzoo.common.text import read_lines
+from wenxin_appzoo.common.text import read_lines, require_whole_characters
 from wenxin_appzoo.common.workers import map_in_parallel
 from wenxin_appzoo.data.corpora.indexed import Documents, IndexedWriter
 from wenxin_appzoo.data.options import PretrainConfig
@@ -115,10 +115,7 @@ def texts_of(values: Mapping[str, Any], keys: Sequence[str]) -> Texts:
         sentences = values[key] if isinstance(values[key], list) else [values[key]]
         if not all(isinstance(sentence, str) for sentence in sentences):
             raise ValueError(f"'{key}' is {values[key]!r:.40}; give a text, or a list of texts")
-        try:
-            "".join(sentences).encode()
-        except UnicodeError:
-            raise ValueError("a text holds half of an emoji, such as \\ud83d; remove it") from None
+        require_whole_characters("".join(sentences))
         found.append(sentences)
     return found
 

@@ -7,6 +7,7 @@ import tokenizers
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
+from wenxin_appzoo.common.text import read_text
 
 Settings = dict[str, Any]  # In the shape of tokenizer_config.json.
 
@@ -48,16 +49,6 @@ def read_settings(folder: Path) -> Settings:
         if isinstance(settings.get(key), list):
             settings[key] = [_content(token) for token in settings[key]]
     return settings
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
 
 
 def add_tokens(engine: tokenizers.Tokenizer, settings: Settings, folder: Path) -> Settings:

@@ -46,6 +46,11 @@ class Tokenizer:
         normalizer = self._engine.normalizer
         return normalizer is not None and "a" in normalizer.normalize_str("A")
 
+    @property
+    def opens_with_bos(self) -> bool:
+        """Whether `wrap` puts that token in front of a text."""
+        return self.wrap([])[0][:1] == [self.bos_id]
+
     def special_count(self, pair: bool) -> int:
         """How many tokens `wrap` adds."""
         return len(self._layouts[pair].special_ids)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import atomic_text
-from wenxin_appzoo.data.tokenizers.settings import LARGEST_ID, read_text
+from wenxin_appzoo.common.text import read_text
+from wenxin_appzoo.data.tokenizers.settings import LARGEST_ID
 
 
 def read_vocab(path: Path) -> dict[int, str]:
