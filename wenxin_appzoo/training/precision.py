@@ -8,7 +8,7 @@ import paddle
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.models.options import Optimization
+from wenxin_appzoo.models.optimization import Optimization
 
 
 def usable_precision(wanted: str, device: str) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from wenxin_appzoo.models.options import Optimization
+from wenxin_appzoo.models.optimization import Optimization
 
 
 def learning_rate(options: Optimization, done: int, total: int) -> float:
