@@ -9,31 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from wenxin_appzoo.checkpoints.description import read_assets
 from wenxin_appzoo.checkpoints.formats import open_tensors, read_graph_weights
 from wenxin_appzoo.checkpoints.manifest import Manifest, read_manifest
 from wenxin_appzoo.checkpoints.pieces import INDEX_SUFFIX, open_saved
 from wenxin_appzoo.checkpoints.quantized import QuantizedFiles
 from wenxin_appzoo.checkpoints.run_layout import chosen_in_run, correct_step
+from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.files import read_json, write_json
+from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.data.conversations.template import ChatTemplate
-from wenxin_appzoo.data.images import ImageSettings
-from wenxin_appzoo.data.images.processor_files import read_processor, write_processor
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.data.tokenizers import Tokenizer, TokenizerChoice, has_tokenizer, read_tokenizer
 from wenxin_appzoo.models_hub.fetch import fetch
 from wenxin_appzoo.models_hub.fill import origin
-from wenxin_appzoo.networks.decoder_config import DecoderConfig
-from wenxin_appzoo.networks.encoder_config import EncoderConfig
 from wenxin_appzoo.networks.families import NetworkConfig, read_network_config
-from wenxin_appzoo.networks.vision_config import VisionConfig
 
 GRAPH_PREFIX = "model"
 ADAPTER_FILE = "adapter_model.safetensors"
-_TOKENIZER_COMPANIONS = ("tokenizer.model", "added_tokens.json")  # All that ERNIE's own reads.
+_WITH_OUR_NAMES = ("checkpoint", "paddle", "peft", "quantized")
 _CONFIG_FILES = ("config.json", "ernie_config.json", "model_config.json", "ernie_*_config.json")
 
 
@@ -69,21 +65,14 @@ class SavedModel:
     @property
     def places(self) -> list[str]:
         """Where an adapter will look for these weights: also after its project has moved."""
+        if self.hub_name:
+            return [origin(self.hub_name)]
         path = self.weights or self.folder
-        return (
-            [origin(self.hub_name)]
-            if self.hub_name
-            else [str(path.absolute()), os.path.relpath(path)]
-        )
+        return [str(path.absolute()), os.path.relpath(path)]
 
     @property
     def has_our_names(self) -> bool:
-        return self.manifest is not None and self.manifest.format in (
-            "checkpoint",
-            "paddle",
-            "peft",
-            "quantized",
-        )
+        return self.manifest is not None and self.manifest.format in _WITH_OUR_NAMES
 
     @cached_property
     def config_path(self) -> Path | None:
@@ -141,26 +130,11 @@ class SavedModel:
                 f"but {self.config_path} gives the model {network.vocab_size}. Use the vocabulary "
                 "that came with the weights."
             )
-        assets = Assets(tokenizer, network.max_position_embeddings, self.labels)
-        if isinstance(network, EncoderConfig):
-            usable = network.max_position_embeddings - network.position_offset
-            return replace(assets, max_positions=usable, takes_pairs=network.type_vocab_size != 1)
-        if not isinstance(network, DecoderConfig):
-            return assets
         own = tokenizer.settings.get("chat_template")
-        images = self._image_settings(network.vision).limited_by(config) if network.vision else None
-        template = ChatTemplate(tokenizer, getattr(config, "chat_template", None), images)
-        if self.manifest and tokenizer.settings["chat_template"] != own:
+        assets = read_assets(self.folder, network, tokenizer, self.labels, config)
+        if self.manifest and tokenizer.settings.get("chat_template") != own:
             log.warning(f"config.chat_template is not the one that {self.folder} was trained with.")
-        companions = (self.folder / name for name in _TOKENIZER_COMPANIONS if not vocab_path)
-        return replace(
-            assets,
-            template=template,
-            images=images,
-            end_ids=template.end_ids | network.end_ids,
-            end_target=tokenizer.eos_id if network.family.ends_replies_with_eos else None,
-            companions={path.name: path.read_bytes() for path in companions if path.is_file()},
-        )
+        return assets
 
     @cached_property
     def quantized(self) -> QuantizedFiles | None:
@@ -179,7 +153,7 @@ class SavedModel:
         if self.manifest and self.manifest.format == "peft":
             return open_tensors(self.folder / ADAPTER_FILE)
         if (self.folder / f"model{INDEX_SUFFIX}").is_file():
-            return open_saved(self.folder / "model.safetensors")
+            return open_saved(self.folder / WEIGHTS_FILE)
         return open_tensors(self.weights or self.folder)
 
     def described_by(self, config_path: Path | None) -> "SavedModel":
@@ -200,16 +174,6 @@ class SavedModel:
         task = "MultiLabel" if several else "Classification"
         task = "Tagging" if self._is_a("TokenClassification") else task
         return task, f"{task}Reader", f"{task}Inference"
-
-    def _image_settings(self, vision: VisionConfig) -> ImageSettings:
-        usual = ImageSettings(
-            patch_size=vision.patch_size,
-            merge_size=vision.spatial_merge_size,
-            token_id=vision.image_token_id,
-            start_id=vision.image_start_token_id,
-            end_id=vision.image_end_token_id,
-        )
-        return read_processor(self.folder, usual)
 
 
 def find_model(name: str | Path, *, weights: bool = True, to_run: bool = False) -> SavedModel:
@@ -240,16 +204,3 @@ def find_base(adapter: SavedModel, *, weights: bool = True) -> SavedModel:
             f"{adapter.folder} holds only an adapter, and its base is out of reach: {error} If "
             "it has moved, correct base.places in the adapter's wenxin.json."
         ) from None
-
-
-def write_description(
-    folder: Path, manifest: Manifest, network: NetworkConfig, assets: Assets
-) -> None:
-    """Everything but the weights, so that the folder stands alone."""
-    manifest.write(folder)
-    write_json(folder / "config.json", network.to_json())
-    assets.tokenizer.save(folder)
-    if assets.images:
-        write_processor(folder, assets.images)
-    for name, content in assets.companions.items():
-        (folder / name).write_bytes(content)

@@ -8,8 +8,9 @@ import numpy as np
 import paddle
 
 from wenxin_appzoo.adapters.lora import merge_lora
+from wenxin_appzoo.checkpoints.description import write_description
 from wenxin_appzoo.checkpoints.manifest import Manifest
-from wenxin_appzoo.checkpoints.saved import GRAPH_PREFIX, SavedModel, write_description
+from wenxin_appzoo.checkpoints.saved import GRAPH_PREFIX, SavedModel
 from wenxin_appzoo.common.files import atomic_folder
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from wenxin_appzoo.checkpoints.description import write_description
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.pieces import Pieces, file_of_rank, is_whole, write_index
 from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
-from wenxin_appzoo.checkpoints.saved import write_description
 from wenxin_appzoo.checkpoints.weights import write_tensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import atomic_folder, sync, write_json
