@@ -81,7 +81,7 @@ def export(
 ) -> Path:
     """Write a trained model for deployment or other tools, checked on rows of `data`."""
     show_progress()
-    from wenxin_appzoo.api.prediction import export_saved
+    from wenxin_appzoo.api.exporting import export_saved
 
     return export_saved(str(model), Path(to), format, str(data) if data else None, max_shard_size)
 

@@ -1,28 +1,20 @@
-"""Opening a trained model, to predict with it or to export it."""
+"""Opening a trained model, and predicting a file with it."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
-from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
-from wenxin_appzoo.common.config.options import build
-from wenxin_appzoo.common.errors import UserError, did_you_mean
-from wenxin_appzoo.common.files import read_json
+from wenxin_appzoo.checkpoints.saved import SavedModel, find_model
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import INFERENCES, READERS
 from wenxin_appzoo.common.runtime import load_paddle, set_up_device
 from wenxin_appzoo.config import Config, load_config
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.options import ReaderOptions
 from wenxin_appzoo.data.reader import Reader
-from wenxin_appzoo.data.tables import data_exists
-from wenxin_appzoo.inference.formats import obstacle_to
-from wenxin_appzoo.inference.options import EXPORT_FORMATS
 from wenxin_appzoo.inference.output_files import is_taken
 
 if TYPE_CHECKING:
@@ -109,46 +101,8 @@ def predict_file(config: Config) -> Path | None:
     return output
 
 
-def export_saved(
-    name: str, target: Path, format: str | None, data_path: str | None, shard_gb: float
-) -> Path:
-    if format is not None and format not in EXPORT_FORMATS:
-        hint = did_you_mean(format, EXPORT_FORMATS)
-        raise UserError(f"'{format}' is not one of: {', '.join(EXPORT_FORMATS)}.{hint}")
-    saved = find_trained(name, to_run=False)
-    base = find_base(saved) if saved.base else None
-    if format and (why := obstacle_to(format, saved.network, base, saved.described.model)):
-        raise UserError(why)
-    assets = saved.assets()
-    rows = _rows_to_check(saved, assets, data_path)
-    set_up_device(None)
-    from wenxin_appzoo.inference.export import export_model
-    from wenxin_appzoo.models.loading import load_trained
-
-    model = load_trained(saved, assets, merged=False, to_save=True)
-    manifest = replace(saved.described, format=format or model.usual_format)
-    export_model(model, manifest, target, rows, shard_gb)
-    return target
-
-
 def find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:
     saved = find_model(name, to_run=to_run, weights=weights)
     if saved.manifest is None and saved.network.kind == "encoder" and not saved.labels:
         raise UserError(f"{name} has no trained classification head. Fine-tune it first.")
     return saved
-
-
-def _rows_to_check(saved: SavedModel, assets: Assets, data_path: str | None) -> Examples | None:
-    """Rows of `data_path`, or else of the run's training data while that is still there."""
-    block, resolved = saved.described.reader, saved.folder.parent.parent / RESOLVED_CONFIG
-    if data_path:
-        block = {**block, "config": {**block.get("config", {}), "data_path": data_path}}
-    elif saved.manifest and resolved.is_file():
-        block = read_json(resolved)["dataset_reader"].get("train_reader", {})
-    if "data_path" not in block.get("config", {}):
-        return None
-    options = build(ReaderOptions, block)
-    if not data_path and not all(map(data_exists, options.config.paths())):
-        return None
-    role = "predict_reader" if data_path else "train_reader"
-    return READERS.find(options.type)(options, role).sample(assets)

@@ -1,18 +1,15 @@
 """A training, evaluation or conversion run, from checked config to files."""
 
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from wenxin_appzoo.api.exporting import export_run
 from wenxin_appzoo.api.inputs import Inputs, find_inputs
 from wenxin_appzoo.api.reporting import report_inputs, report_results
 from wenxin_appzoo.api.teaching import with_teacher
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.run_layout import claimed
-from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.common.launch import is_first_rank, launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import TRAINERS
@@ -24,17 +21,11 @@ from wenxin_appzoo.parallel.options import Parallel
 if TYPE_CHECKING:
     from wenxin_appzoo.training.trainer import Trainer
 
-_CONVERTED_STEP = 1  # Where Wenxin's manual looks for a converted checkpoint.
-_ROWS_CHECKED = 8
-
 
 def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
     options = config.trainer
-    exports = (
-        options.is_do_train
-        if options.save_inference_model is None
-        else options.save_inference_model
-    )
+    stated = options.save_inference_model
+    exports = options.is_do_train if stated is None else stated
     # An evaluation only adds a folder of its own, so it may look at a live run.
     writes = (options.is_do_train or exports) and is_first_rank()
     with claimed(Path(options.output_path)) if writes else nullcontext():
@@ -48,7 +39,7 @@ def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
         else:
             summary = _evaluate(trainer, config, inputs) if data else {}
         if exports and trainer.ranks.first:
-            _export(trainer, inputs)
+            export_run(trainer, inputs)
     return summary
 
 
@@ -60,7 +51,7 @@ def _build_trainer(config: Config, inputs: Inputs, data: dict[str, Examples]) ->
         inputs.assets.require_fit(examples)
     from wenxin_appzoo.models.loading import build_model
     from wenxin_appzoo.parallel.ranks import join_ranks
-    from wenxin_appzoo.training.trainer import Job
+    from wenxin_appzoo.training.job import Job
 
     ranks = join_ranks(device, layout)
     log.info(f"Running on {device}, in {ranks.size} process(es).")
@@ -69,12 +60,11 @@ def _build_trainer(config: Config, inputs: Inputs, data: dict[str, Examples]) ->
         inputs.model, saved, inputs.assets, ranks, new_head=not inputs.trained
     )
     earlier = saved.manifest if inputs.trained else None
+    reader = earlier.reader if earlier and "train" not in data else inputs.first_reader.settings()
     manifest = Manifest(
         step=earlier.step if earlier else 0,
         model=model.settings(),
-        reader=earlier.reader
-        if earlier and "train" not in data
-        else inputs.first_reader.settings(),
+        reader=reader,
         inference={"type": model.inference_type},
         labels=list(inputs.assets.labels.names),
         base=model.base,
@@ -122,42 +112,3 @@ def _evaluate(trainer: "Trainer", config: Config, inputs: Inputs) -> dict[str, A
     with closing(Monitor(place, (), 0, 0)) as monitor:
         trainer.evaluate(monitor)
     return report_results(trainer, inputs, place)
-
-
-def _export(trainer: "Trainer", inputs: Inputs) -> None:
-    from wenxin_appzoo.inference.export import export_model
-    from wenxin_appzoo.models.loading import load_trained
-
-    format = trainer.options.export_format or trainer.model.usual_format
-    folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
-    rows: Examples | None
-    if loaded := next(iter(trainer.job.data.values()), None):  # Its file may be gone by now.
-        rows = loaded.take(np.arange(min(len(loaded), _ROWS_CHECKED)))
-    else:
-        rows = inputs.first_reader.sample(inputs.assets, _ROWS_CHECKED) if inputs.readers else None
-    whole = not trainer.ranks.splits_weights
-    if not whole:  # No card may have room for what several held.
-        set_up_device("cpu", trainer.options.thread_num)
-    if not trainer.options.is_do_train:
-        model = trainer.model
-        if not whole or format == "quantized":
-            model = load_trained(inputs.saved, inputs.assets, merged=False, to_save=True)
-        target = folder.export(_CONVERTED_STEP)
-        folder.set_aside([target] if target.exists() else [])
-        export_model(model, manifest, target, rows)
-        return
-    trainer.optimizer.release()  # Exports need its memory.
-    for step, checkpoint in reversed(folder.checkpoints().items()):
-        if not folder.export(step).exists():
-            final = step == trainer.state.step
-            model = (
-                trainer.model
-                if final and whole
-                else load_trained(find_model(checkpoint), inputs.assets, merged=False)
-            )
-            export_model(
-                model,
-                replace(manifest, step=step, final=final, best=step == trainer.state.best_step),
-                folder.export(step),
-                rows,
-            )

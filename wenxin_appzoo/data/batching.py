@@ -83,6 +83,13 @@ class BatchPlan:
                 yield number + (index + 1) / len(epoch), epoch[index]
             start, stop = start - len(epoch), stop - len(epoch)
 
+    def rows_used(self, updates: int) -> np.ndarray:
+        """Those that are in any of the first so many updates, in order."""
+        used = np.zeros(len(self.examples), bool)
+        for _, update in self.updates(0, updates):
+            used[np.concatenate(update)] = True
+        return np.flatnonzero(used)
+
     def _rows(self, epoch: int) -> np.ndarray:
         config, rows = self.config, np.arange(len(self.examples))
         if not (isinstance(config, MixtureConfig) and (config.weights() or config.rows_per_epoch)):

@@ -1,10 +1,9 @@
 """The one training loop."""
 
 import math
-import os
 import time
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +12,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
 from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, trainable_state
@@ -21,14 +19,14 @@ from wenxin_appzoo.common.errors import Interrupted, UserError, did_you_mean
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import TRAINERS, Registrable
-from wenxin_appzoo.data.batching import BatchPlan, Update, batches_by_length, rows_in_batches
+from wenxin_appzoo.data.batching import BatchPlan, Update, batches_by_length
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderConfig
-from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
 from wenxin_appzoo.parallel.recompute import recompute_network
-from wenxin_appzoo.parallel.spread import Spread
+from wenxin_appzoo.training.course import course_of
 from wenxin_appzoo.training.interruption import Interruption
+from wenxin_appzoo.training.job import Job
 from wenxin_appzoo.training.monitor import Monitor
 from wenxin_appzoo.training.optimizer import Optimizer
 from wenxin_appzoo.training.options import TrainerOptions
@@ -40,18 +38,6 @@ from wenxin_appzoo.training.saving import OPTIMIZER_FILE, save_checkpoint
 from wenxin_appzoo.training.schedule import doubts_about, graded_dropout, learning_rate
 from wenxin_appzoo.training.state import State
 from wenxin_appzoo.training.tally import Tally
-
-
-@dataclass(frozen=True)
-class Job:
-    """`data` and `batching` are keyed by phase: `train`, `dev`, `test`."""
-
-    model: Model
-    manifest: Manifest
-    data: dict[str, Examples]
-    batching: dict[str, ReaderConfig]
-    spread: Spread
-    device: str
 
 
 class Trainer(Registrable):
@@ -70,7 +56,8 @@ class Trainer(Registrable):
         self.references: dict[str, np.ndarray] = {}  # By the fingerprint of their data.
         self._interruption = Interruption(self.ranks)
         self._observed: dict[str, dict[str, np.ndarray]] = {}
-        self._limit_evaluation()
+        if options.max_eval_batches:
+            job.limit_evaluation(options.max_eval_batches)
         self._fingerprints = {phase: data.fingerprint() for phase, data in job.data.items()}
 
     def prepare(self, checkpoint: Path | None) -> None:
@@ -80,11 +67,14 @@ class Trainer(Registrable):
         data, plan = job.data["train"], FilledPlan if options.fill_updates else BatchPlan
         self.plan = plan(data, job.batching["train"], micro_batches, options.random_seed)
         self.total = options.max_steps or self.plan.total_updates()
-        self.state = State(course=self._course())
+        course = course_of(
+            options, self.model, self.plan, self.total, self._fingerprints, self.best_metric
+        )
+        self.state = State(course)
         self.optimizer = Optimizer(self.model, self.spread)
         if checkpoint:
             saved = State(**read_json(checkpoint / STATE_FILE))
-            self.state = saved.continued(self.state.course, checkpoint, options.allow_changes)
+            self.state = saved.continued(course, checkpoint, options.allow_changes)
             self.optimizer.load_state(open_saved(checkpoint / OPTIMIZER_FILE))
             log.info(f"Resuming from {checkpoint}, after step {saved.step} of {self.total}.")
         scale = self.state.loss_scale or {"value": self.optimization.init_loss_scaling}
@@ -101,12 +91,11 @@ class Trainer(Registrable):
         """Give the data a `reference` column if the Model wants one: as saved, or scored now."""
         for phase, data in self.job.data.items() if self.model.needs_reference else ():
             key = self._fingerprints[phase] + ("-train" if phase == "train" else "")
+            rows = self.plan.rows_used(self.total) if phase == "train" else np.arange(len(data))
             if checkpoint:
-                self.references[key] = saved_reference(
-                    checkpoint, key, self._rows_used(phase), phase
-                )
+                self.references[key] = saved_reference(checkpoint, key, rows, phase)
             else:
-                self.references[key] = self._score_reference(phase)
+                self.references[key] = self._score_reference(phase, rows)
             self.job.data[phase] = data.with_column("reference", self.references[key])
 
     def train(self) -> None:
@@ -197,15 +186,6 @@ class Trainer(Registrable):
             self.score(data, self.job.batching[phase])
         return self._observed.get(data.fingerprint(), {})  # A subclass may score other rows.
 
-    def _limit_evaluation(self) -> None:
-        job, limit = self.job, self.options.max_eval_batches
-        for phase, data in job.data.items():
-            if limit is None or phase == "train":
-                continue
-            if (rows := rows_in_batches(data.lengths, job.batching[phase], limit)) < len(data):
-                log.info(f"Only {rows} of the {len(data)} {phase} rows are scored.")
-                job.data[phase] = data.shortened(rows)
-
     def _grade_dropout(self) -> None:
         if self.optimization.graded_dropout is None or self.model.options.dropout is not None:
             return
@@ -214,14 +194,8 @@ class Trainer(Registrable):
         for block, rate in zip(blocks, rates, strict=True):
             block.attention_dropout = rate
 
-    def _rows_used(self, phase: str) -> np.ndarray:
-        used = np.full(len(self.job.data[phase]), phase != "train")
-        for _, update in self.plan.updates(0, self.total) if phase == "train" else ():
-            used[np.concatenate(update)] = True
-        return np.flatnonzero(used)
-
-    def _score_reference(self, phase: str) -> np.ndarray:
-        data, rows, start = self.job.data[phase], self._rows_used(phase), time.perf_counter()
+    def _score_reference(self, phase: str, rows: np.ndarray) -> np.ndarray:
+        data, start = self.job.data[phase], time.perf_counter()
         log.info(f"Scoring {len(rows)} {phase} rows with the starting weights, as the reference.")
         self.model.eval()
         scores = score_reference(self.spread, data, rows, self.job.batching[phase])
@@ -291,34 +265,6 @@ class Trainer(Registrable):
         if self.ranks.first:
             self.folder.prune(self.state, self.options.save_total_limit)
         self.ranks.gather(None)  # If one rank left now, fleetrun would kill the first mid-save.
-
-    def _course(self) -> dict[str, Any]:
-        data = {"training data": "train", "dev data": "dev"}
-        teacher = getattr(self.model.options, "teacher", None)
-        return {
-            **{name: self._fingerprints.get(phase) for name, phase in data.items()},
-            **self._starting_weights(),
-            **self.plan.describe(),
-            "fill_updates": self.options.fill_updates,
-            "best_metric": self.best_metric if self.options.keep_best else None,
-            "number of steps": self.total,
-            "dropout": self.model.options.dropout,
-            **{key: value for key, value in self.model.settings().items() if key != "num_labels"},
-            **asdict(self.optimization),
-            "teacher": teacher and [teacher.temperature, teacher.weight],
-        }
-
-    def _starting_weights(self) -> dict[str, str | None]:
-        """A config that names a checkpoint need not repeat where that run began."""
-        named = {
-            "model.pretrained": self.model.options.pretrained,
-            "trainer.load_parameters": self.options.load_parameters,
-        }
-        return {
-            key: name and os.path.normpath(name)
-            for key, name in named.items()
-            if name or not self.options.load_checkpoint
-        }
 
     def _check_best_metric(self) -> None:
         scores = self.score(self.job.data["dev"].take(np.arange(1)), self.job.batching["dev"])

@@ -1,0 +1,104 @@
+"""Which models to export, and on which rows to check them: on request, or as a run ends."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wenxin_appzoo.api.inputs import Inputs
+from wenxin_appzoo.api.prediction import find_trained
+from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
+from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
+from wenxin_appzoo.common.config.options import build
+from wenxin_appzoo.common.errors import UserError, did_you_mean
+from wenxin_appzoo.common.files import read_json
+from wenxin_appzoo.common.registry import READERS
+from wenxin_appzoo.common.runtime import set_up_device
+from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.options import ReaderOptions
+from wenxin_appzoo.data.tables import data_exists
+from wenxin_appzoo.inference.formats import obstacle_to
+from wenxin_appzoo.inference.options import EXPORT_FORMATS
+
+if TYPE_CHECKING:
+    from wenxin_appzoo.training.trainer import Trainer
+
+_CONVERTED_STEP = 1  # Where Wenxin's manual looks for a converted checkpoint.
+_ROWS_CHECKED = 8
+
+
+def export_saved(
+    name: str, target: Path, format: str | None, data_path: str | None, shard_gb: float
+) -> Path:
+    if format is not None and format not in EXPORT_FORMATS:
+        hint = did_you_mean(format, EXPORT_FORMATS)
+        raise UserError(f"'{format}' is not one of: {', '.join(EXPORT_FORMATS)}.{hint}")
+    saved = find_trained(name, to_run=False)
+    base = find_base(saved) if saved.base else None
+    if format and (why := obstacle_to(format, saved.network, base, saved.described.model)):
+        raise UserError(why)
+    assets = saved.assets()
+    rows = _rows_from_files(saved, assets, data_path)
+    set_up_device(None)
+    from wenxin_appzoo.inference.export import export_model
+    from wenxin_appzoo.models.loading import load_trained
+
+    model = load_trained(saved, assets, merged=False, to_save=True)
+    manifest = replace(saved.described, format=format or model.usual_format)
+    export_model(model, manifest, target, rows, shard_gb)
+    return target
+
+
+def export_run(trainer: "Trainer", inputs: Inputs) -> None:
+    """Each checkpoint that a run has kept, or without training the model that it was given."""
+    from wenxin_appzoo.inference.export import export_model
+    from wenxin_appzoo.models.loading import load_trained
+
+    format = trainer.options.export_format or trainer.model.usual_format
+    folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
+    rows, whole = _rows_of_run(trainer, inputs), not trainer.ranks.splits_weights
+    if not whole:  # No card may have room for what several held.
+        set_up_device("cpu", trainer.options.thread_num)
+    if not trainer.options.is_do_train:
+        model = trainer.model
+        if not whole or format == "quantized":
+            model = load_trained(inputs.saved, inputs.assets, merged=False, to_save=True)
+        target = folder.export(_CONVERTED_STEP)
+        folder.set_aside([target] if target.exists() else [])
+        export_model(model, manifest, target, rows)
+        return
+    trainer.optimizer.release()  # Exports need its memory.
+    for step, checkpoint in reversed(folder.checkpoints().items()):
+        if folder.export(step).exists():
+            continue
+        final, best = step == trainer.state.step, step == trainer.state.best_step
+        if final and whole:
+            model = trainer.model
+        else:
+            model = load_trained(find_model(checkpoint), inputs.assets, merged=False)
+        own = replace(manifest, step=step, final=final, best=best)
+        export_model(model, own, folder.export(step), rows)
+
+
+def _rows_of_run(trainer: "Trainer", inputs: Inputs) -> Examples | None:
+    if loaded := next(iter(trainer.job.data.values()), None):  # Its file may be gone by now.
+        return loaded.take(np.arange(min(len(loaded), _ROWS_CHECKED)))
+    return inputs.first_reader.sample(inputs.assets, _ROWS_CHECKED) if inputs.readers else None
+
+
+def _rows_from_files(saved: SavedModel, assets: Assets, data_path: str | None) -> Examples | None:
+    """Rows of `data_path`, or else of the run's training data while that is still there."""
+    block, resolved = saved.described.reader, saved.folder.parent.parent / RESOLVED_CONFIG
+    if data_path:
+        block = {**block, "config": {**block.get("config", {}), "data_path": data_path}}
+    elif saved.manifest and resolved.is_file():
+        block = read_json(resolved)["dataset_reader"].get("train_reader", {})
+    if "data_path" not in block.get("config", {}):
+        return None
+    options = build(ReaderOptions, block)
+    if not data_path and not all(map(data_exists, options.config.paths())):
+        return None
+    role = "predict_reader" if data_path else "train_reader"
+    return READERS.find(options.type)(options, role).sample(assets)

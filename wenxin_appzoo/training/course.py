@@ -1,0 +1,48 @@
+"""What decides the rows and the rate of each step. A run resumes only on the same course."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from wenxin_appzoo.data.batching import BatchPlan
+from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.training.options import TrainerOptions
+
+
+def course_of(
+    options: TrainerOptions,
+    model: Model,
+    plan: BatchPlan,
+    steps: int,
+    fingerprints: Mapping[str, str],
+    best_metric: str,
+) -> dict[str, Any]:
+    """As JSON, under names that a message can show. `fingerprints` are the data's, by phase."""
+    teacher = getattr(model.options, "teacher", None)
+    return {
+        "training data": fingerprints["train"],
+        "dev data": fingerprints.get("dev"),
+        **_starting_weights(options, model),
+        **plan.describe(),
+        "fill_updates": options.fill_updates,
+        "best_metric": best_metric if options.keep_best else None,
+        "number of steps": steps,
+        "dropout": model.options.dropout,
+        **{key: value for key, value in model.settings().items() if key != "num_labels"},
+        **asdict(model.options.optimization),
+        "teacher": teacher and [teacher.temperature, teacher.weight],
+    }
+
+
+def _starting_weights(options: TrainerOptions, model: Model) -> dict[str, str | None]:
+    """A config that names a checkpoint need not repeat where that run began."""
+    named = {
+        "model.pretrained": model.options.pretrained,
+        "trainer.load_parameters": options.load_parameters,
+    }
+    return {
+        key: name and os.path.normpath(name)
+        for key, name in named.items()
+        if name or not options.load_checkpoint
+    }
