@@ -145,7 +145,7 @@ def test_one_step_too_high_finds_only_a_final_export(run, said):
 
 
 def test_a_model_without_a_trained_head_does_not_predict(encoder):
-    with pytest.raises(UserError, match="no trained classification head"):
+    with pytest.raises(UserError, match="no trained head"):
         wenxin.load(encoder)
 
 

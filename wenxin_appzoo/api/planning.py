@@ -26,7 +26,7 @@ from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import GB, Kernels, Setup, Workload
 
 _MOST_DEVICES = 1 << 20
-_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}  # Each may fill max_seq_len.
+_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}
 _CARDS = ("gpu", "xpu", "npu")
 
 
@@ -74,7 +74,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
         labels=getattr(model, "num_labels", None) or 2,
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
-        answers=_SEQUENCES.get(model.reader_type, 1),
+        sequences=_SEQUENCES.get(model.reader_type, 1),
         in_tokens=reader.config.in_tokens,
         packing=getattr(reader.config, "packing", False),
         device=device,

@@ -104,5 +104,5 @@ def predict_file(config: Config) -> Path | None:
 def find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:
     saved = find_model(name, to_run=to_run, weights=weights)
     if saved.manifest is None and saved.network.kind == "encoder" and not saved.labels:
-        raise UserError(f"{name} has no trained classification head. Fine-tune it first.")
+        raise UserError(f"{name} has no trained head. Fine-tune it first.")
     return saved

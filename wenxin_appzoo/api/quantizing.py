@@ -119,14 +119,16 @@ def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) 
         model.options = replace(model.options, quantization=options)
         return model
     model = load_trained(saved, assets, quantization=options, to_save=True)
-    is_decoder = saved.network.kind == "decoder"
     if model.ranges:
         model.ranges.values.clear()  # Those of a QAT run.
         if request.calibrates:
             model.ranges.begin(step=0)
             with paddle.no_grad():
                 for batch in tqdm(rows.calibration, unit="batch", disable=None):
-                    model.network(*model.every_token(batch)) if is_decoder else model.predict(batch)
+                    if saved.network.kind == "decoder":
+                        model.network(*model.every_token(batch))
+                    else:
+                        model.predict(batch)
             model.ranges.settle(step=0)
     return model
 

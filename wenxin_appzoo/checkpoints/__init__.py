@@ -1,1 +1,1 @@
-"""Reading and writing weights in each layout."""
+"""Models on disk: finding them, and reading and writing their weights in each layout."""

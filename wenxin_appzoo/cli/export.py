@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats.add_argument(
         "--format",
         choices=EXPORT_FORMATS,
-        help="default: paddle for a classifier, huggingface for a language model",
+        help="default: huggingface for a language model, quantized for fp8 or int8, else paddle",
     )
     formats.add_argument(
         "--adapter-only", dest="format", action="store_const", const="peft", help="--format peft"

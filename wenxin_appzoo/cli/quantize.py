@@ -19,7 +19,7 @@ _SIZES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, or_config=False)
     add = parser.add_argument
-    add("--method", required=True, choices=METHODS, help="for a classifier, use int8")
+    add("--method", required=True, choices=METHODS, help="for an encoder, use int8")
     add("--to", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     add("--data", metavar="PATH", help="text, conversations or labelled rows, to score on")
     add("--calibration-data", metavar="PATH", help="default: the start of --data, not then scored")

@@ -1,4 +1,4 @@
-"""The classes of a classifier, and where they come from."""
+"""A model's classes or tags, and the spellings that mean each of them."""
 
 import re
 import unicodedata

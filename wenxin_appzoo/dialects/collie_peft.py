@@ -14,7 +14,7 @@ _FIXED = {
     "use_dora": (False, "use plain LoRA."),
     "init_lora_weights": (True, "A starts random and B at zero."),
     "loftq_config": ({}, "A starts random and B at zero."),
-    "modules_to_save": ([], "only the adapters and a classifier's head are trained."),
+    "modules_to_save": ([], "only the adapters and an encoder's head are trained."),
     "rank_pattern": ({}, _ONE_SHAPE),
     "alpha_pattern": ({}, _ONE_SHAPE),
     "layers_to_transform": ([], _EVERY_BLOCK),

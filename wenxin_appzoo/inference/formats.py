@@ -34,7 +34,7 @@ def obstacle_to(
     if base is None:
         return "This model has no adapter: it is trained without model.lora."
     if network.kind != "decoder":
-        return "An adapter alone would lose the classifier's head. Export the merged model."
+        return "An adapter alone would lose the model's head. Export the merged model."
     if base.described.format not in ("pretrained", "huggingface"):
         return (
             f"This adapter lies on {base.folder}, which `peft` cannot load. Export the merged "

@@ -39,7 +39,7 @@ class Inference(Registrable):
 
     registry = INFERENCES
     Options: ClassVar[type] = InferenceOptions
-    task: ClassVar[str] = "classify"  # What a server says that it does.
+    task: ClassVar[str] = "classify"  # Unless it generates, a server answers at /v1/<task>.
 
     def __init__(
         self, options: Any, saved: SavedModel, assets: Assets, reader: Reader, device: str

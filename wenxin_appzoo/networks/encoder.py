@@ -1,4 +1,4 @@
-"""The Transformer encoder of BERT and ERNIE, on flat tokens."""
+"""The Transformer encoder of BERT, ERNIE and XLM-R, on flat tokens."""
 
 from contextlib import nullcontext
 from functools import partial

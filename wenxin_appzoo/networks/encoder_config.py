@@ -1,4 +1,4 @@
-"""The sizes of a BERT or ERNIE encoder, from Hugging Face's, PaddleNLP's or Wenxin's JSON."""
+"""The sizes of BERT, ERNIE or XLM-R, from Hugging Face's, PaddleNLP's or Wenxin's JSON."""
 
 import re
 from dataclasses import asdict, dataclass, fields, replace

@@ -1,1 +1,1 @@
-"""Pages for people: what the data looks like, and how a run went."""
+"""Pages for people: what the data looks like, what memory a run needs, and how it went."""

@@ -1,1 +1,1 @@
-"""A model behind HTTP: OpenAI's routes, over an engine that batches continuously."""
+"""A model behind HTTP: OpenAI's routes or its task's own, over an engine that batches them."""

@@ -1,4 +1,4 @@
-"""Classifying the texts of all waiting requests together."""
+"""Predicting for the texts of all waiting requests together: any task that generates nothing."""
 
 from collections.abc import Sequence
 from copy import copy

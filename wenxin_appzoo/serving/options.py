@@ -9,7 +9,7 @@ USUAL_CONTEXT = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_num_seqs: int = option(16, "Replies or classifications computed together.", minimum=1)
+    max_num_seqs: int = option(16, "Replies, or requests to predict, computed together.", minimum=1)
     max_queue: int = option(64, "How many more may wait; beyond that is 429.", minimum=0)
     max_model_len: int | None = option(
         None,

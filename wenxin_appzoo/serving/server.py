@@ -48,7 +48,7 @@ def _open(model: str, settings: dict[str, Any], name: str, limits: Limits) -> "S
     prediction = prepare_model(model, 16, options | ({"generation": defaults} if defaults else {}))
     if prediction.saved.network.kind != "decoder":
         if limits.max_model_len:
-            raise UserError("--max-model-len is for language models. A classifier keeps its own.")
+            raise UserError("--max-model-len is for language models. This one keeps its own.")
         classifier = prediction.start()
         from wenxin_appzoo.serving.services import ClassificationService
 

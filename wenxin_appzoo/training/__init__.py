@@ -1,1 +1,1 @@
-"""The one training loop, with its optimiser, schedule, state and reports."""
+"""The one training loop, with its optimiser, schedule, state and run folder."""

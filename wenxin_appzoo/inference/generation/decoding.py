@@ -14,9 +14,8 @@ from wenxin_appzoo.networks.decoder_config import DecoderConfig
 from wenxin_appzoo.networks.sight import Sight
 
 Sights = Sequence[Sight | None]  # One for each sequence, or none at all.
-PROMPT_CHUNK = (
-    512  # A graph holds the scores of its new tokens against all, so it gets few at once.
-)
+# A graph holds the scores of its new tokens against all, so it gets few at once.
+PROMPT_CHUNK = 512
 
 
 class Decoding(Protocol):

@@ -27,7 +27,7 @@ class Workload:
     labels: int
     max_seq_len: int
     max_pixels: int  # Of one picture.
-    answers: int  # In a row. Each may fill `max_seq_len`, if the prompt is short.
+    sequences: int  # In a row: DPO's answers, or towers' texts. Each may fill `max_seq_len`.
     in_tokens: bool
     packing: bool
     device: str
@@ -42,7 +42,7 @@ class Workload:
     @property
     def row(self) -> int:
         """Tokens in the longest row."""
-        return self.answers * self.max_seq_len
+        return self.sequences * self.max_seq_len
 
     @property
     def value_bytes(self) -> int:
