@@ -212,3 +212,9 @@ def test_a_tilde_in_a_table_is_no_path(task):
     tables = [f'{train}.label_map=["~", "b"]', f'{train}.columns={{"path": "~"}}']
     reader = load_config(task, tables, "train").reader("train_reader").config
     assert (reader.label_map, reader.columns) == (["~", "b"], {"path": "~"})
+
+
+def test_a_key_that_the_saved_models_type_lacks_is_not_sent_elsewhere(task):
+    config = load_config(task, ["inference.threshold=0.3"], "infer")
+    with pytest.raises(UserError, match=r"inference\.threshold: unknown key. Only another type"):
+        config.inference({"type": "ClassificationInference"})

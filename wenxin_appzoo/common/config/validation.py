@@ -28,7 +28,7 @@ _BOUNDS = {
 
 def validate(config: Block, schema: Schema, findings: Findings) -> None:
     for error in Draft202012Validator(schema).iter_errors(config):
-        for origin, message in _explain(error, _locate(config, error.absolute_path), schema):
+        for origin, message in _explain(error, config, schema):
             findings.error(origin, message)
 
 
@@ -40,14 +40,13 @@ def checked(annotation: Any, value: Any, source: str = "config") -> Any:
     return build(annotation, block)
 
 
-def _explain(error: ValidationError, origin: Origin, root: Schema) -> Iterator[tuple[Origin, str]]:
+def _explain(error: ValidationError, config: Block, root: Schema) -> Iterator[tuple[Origin, str]]:
     rule, limit, value = error.validator, error.validator_value, error.instance
-    found = _abridged(value)
+    origin, found = _locate(config, error.absolute_path), _abridged(value)
     if rule == "additionalProperties":
-        known = error.schema["properties"]
         for key in value:
-            if key not in known:
-                yield value.where(key), "unknown key." + _hint_for_key(key, origin, known, root)
+            if key not in error.schema["properties"]:
+                yield value.where(key), "unknown key." + _hint_for_key(key, error, config, root)
     elif rule == "required":
         unknown = [key for key in value if key not in error.schema["properties"]]
         for key in limit:
@@ -69,12 +68,14 @@ def _explain(error: ValidationError, origin: Origin, root: Schema) -> Iterator[t
         yield origin, f"{error.message}."
 
 
-def _hint_for_key(key: str, holder: Origin, known: Iterable[str], root: Schema) -> str:
-    homes = sorted(set(_homes_of(key, root, ())))
-    if holder.key in homes:
+def _hint_for_key(key: str, error: ValidationError, config: Block, root: Schema) -> str:
+    """`config` and its schema, `root`, may be only one section of what the user wrote."""
+    homes, known = sorted(set(_homes_of(key, root, ()))), error.schema["properties"]
+    if ".".join(map(str, error.absolute_path)) in homes:
         return " Only another type takes it here. Remove it."
     if homes:
-        return f" It belongs under {homes[-1] or 'the top level'}."
+        home = ".".join(filter(None, (config.origin.key, homes[-1])))
+        return f" It belongs under {home or 'the top level'}."
     return did_you_mean(key, known) or f" Known here: {', '.join(known)}."
 
 
