@@ -12,6 +12,7 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.support import VOCAB, checkpoint, read, reviews, write, write_task
 from wenxin_appzoo.api import infer
+from wenxin_appzoo.cli import main
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.inference import export, tensorrt
 
@@ -251,3 +252,9 @@ class TestAroundTensorrt:
         assert list(inputs)[:4] == ["input_ids", "attention_mask", "past_key_0", "past_value_0"]
         for ids, mask, past in zip(*list(inputs.values())[:3], strict=True):
             assert mask.shape[1] == ids.shape[1] + past.shape[2]
+
+
+def test_chat_refuses_a_model_that_generates_nothing(task, capsys):
+    wenxin.train(task, ["trainer.max_steps=1"])
+    assert main(["chat", "run"]) == 2
+    assert "run is no language model" in capsys.readouterr().err

@@ -65,7 +65,10 @@ def _open(arguments: argparse.Namespace) -> Any:
     if not name:
         raise UserError("Name a MODEL, or a running server with --url.")
     import_modules(arguments)
-    return api.load(name, generation=read_config({}, words))
+    settings: dict[str, Any] = {"generation": read_config({}, words)} if words else {}
+    if not hasattr(model := api.load(name, **settings), "stream"):
+        raise UserError(f"{name} is no language model. Use `wenxin infer` or `wenxin serve`.")
+    return model
 
 
 def _client(arguments: argparse.Namespace, url: str, name: str | None, settings: Any) -> Any:
