@@ -14,6 +14,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
+from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models_hub.fetch import fetch_config, local_path
 from wenxin_appzoo.networks.decoder_config import DecoderConfig
@@ -25,7 +26,7 @@ from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import GB, Kernels, Setup, Workload
 
 _MOST_DEVICES = 1 << 20
-_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}  # Each may fill max_seq_len.
+_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}
 _CARDS = ("gpu", "xpu", "npu")
 
 
@@ -73,7 +74,7 @@ def read_run(config: Config, devices: int) -> tuple[Workload, Setup]:
         labels=getattr(model, "num_labels", None) or 2,
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
-        answers=_SEQUENCES.get(model.reader_type, 1),
+        sequences=_SEQUENCES.get(model.reader_type, 1),
         in_tokens=reader.config.in_tokens,
         packing=getattr(reader.config, "packing", False),
         device=device,
@@ -113,7 +114,7 @@ def _max_seq_len(reader: Any) -> int:
         return reader.config.row_limit
     fields = getattr(reader, "fields", ())
     own = [field.max_seq_len or 0 for field in fields if isinstance(field, TextFieldOptions)]
-    return reader.config.max_seq_len or (max(own) if own and all(own) else 512)
+    return reader.config.max_seq_len or (max(own) if own and all(own) else USUAL_MAX_SEQ_LEN)
 
 
 def _device(config: Config) -> str:
