@@ -128,7 +128,7 @@ def test_from_an_uploaded_file_to_a_prediction(visit, ui):
     press(page, "Evaluate")
     shows(page, "Scores", '"acc": 1.0')
     press(page, "Export")
-    shows(page, "Exported to", "\nexports/run-1-huggingface$")
+    shows(page, "Exported to", "\nexports/run-1$")
     look(page, "runs")
     with page.expect_popup() as report:
         page.get_by_text("Open the report").click()
@@ -139,7 +139,7 @@ def test_from_an_uploaded_file_to_a_prediction(visit, ui):
         field(page, "Text").fill(text)
         press(page, "Classify")
         expect(page.locator("#classes h2")).to_have_text(label)
-        assert wenxin.load("workspace/exports/run-1-huggingface").predict(text)[0]["label"] == label
+        assert wenxin.load("workspace/exports/run-1").predict(text)[0]["label"] == label
     look(page, "classify")
     assert ui.request("GET", "/en/", headers={"Host": "other.test"}).status_code == 403
 

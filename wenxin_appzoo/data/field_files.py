@@ -1,4 +1,4 @@
-"""The records of a classifier's files: each row's cells under the names of its fields."""
+"""The records of files with columns: each row's cells under the names of its fields."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

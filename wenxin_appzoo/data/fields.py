@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from wenxin_appzoo.common.registry import FIELDS, Registrable
+from wenxin_appzoo.common.text import require_whole_characters
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.labels import label_name
 from wenxin_appzoo.data.options import (
@@ -59,7 +60,7 @@ class TextField(Field):
             raise ValueError(f"'{self.options.name}' is not text")
         text = "" if is_empty(cell) else str(cell)
         if self.options.need_convert:
-            text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+            require_whole_characters(text)
             return text
         size = assets.tokenizer.vocab_size
         if not all(item.isdecimal() and int(item) < size for item in text.split()):

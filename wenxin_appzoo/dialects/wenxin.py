@@ -71,7 +71,7 @@ def _model(model: Block, spelling: str | None, findings: Findings) -> None:
         "emb_dim": "the width comes from the model's own config",
         "use_amp": "trainer.use_amp decides",
         "mem_len": "there is no recurrence memory",
-        "weight_sharing": "a classifier has no output embedding to share",
+        "weight_sharing": "an encoder has no output embedding to share",
     }.items():
         findings.ignore(embedding, key, reason)
     if model.get("embedding") == {}:
@@ -188,7 +188,7 @@ def _inference(config: Block, findings: Findings) -> None:
         "config_path": in_export,
         "extra_param": f"{in_export}, and the reader sets the length",
         "training_server": "prediction trains nothing",
-        "use_cache": "a classifier keeps no cache",
+        "use_cache": "an encoder keeps no cache",
         "label_map_config": in_export,
         "is_ernie": "special tokens never get a tag",
     }.items():

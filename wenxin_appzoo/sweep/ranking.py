@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.models.metrics import lower_is_better
 from wenxin_appzoo.sweep.grid import shown
 from wenxin_appzoo.sweep.planning import Plan, Setting
 from wenxin_appzoo.sweep.trials import result_of
-from wenxin_appzoo.training.state import State
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Ranking:
                 "trainer.best_metric."
             )
         metric = metrics[0] if metrics else "score"
-        sign = -1 if _higher_is_better(metric) else 1
+        sign = 1 if lower_is_better(metric) else -1
         return cls(metric, sorted(standings, key=lambda s: (s.mean is None, sign * (s.mean or 0))))
 
     @property
@@ -97,14 +97,6 @@ class Ranking:
             for rank, each in enumerate(self.standings, start=1)
         ]
         return {"metric": self.metric, "settings": settings}
-
-
-def _higher_is_better(metric: str) -> bool:
-    """Asked of the trainer's own rule, so that a sweep and a run cannot disagree."""
-    state = State(course={})
-    for score in (0.0, 1.0):
-        state.consider(metric, score)
-    return state.best_score == 1
 
 
 def _headings(keys: list[str]) -> list[str]:

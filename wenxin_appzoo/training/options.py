@@ -64,7 +64,7 @@ class TrainerOptions(TypedOptions):
     )
     export_format: ExportFormat | None = option(
         None,
-        "Unset: `paddle` for a classifier, `huggingface` for a language model, and `quantized` "
+        "Unset: `paddle` for an encoder, `huggingface` for a language model, and `quantized` "
         "after `fp8` or `int8` training.",
     )
     load_parameters: str | None = option(None, "Start from these trained weights, head included.")

@@ -70,14 +70,14 @@ class Run:
         self._launch(self.evaluation, arguments)
 
     def export_as(self, format: str) -> None:
-        if format not in EXPORT_FORMATS:
+        """With no format, in the one that suits the model."""
+        if format and format not in EXPORT_FORMATS:
             raise UserError(f"Choose one of the formats {', '.join(EXPORT_FORMATS)}.")
-        stem = f"exports/{self.name}-{format}"
+        stem = f"exports/{self.name}-{format}" if format else f"exports/{self.name}"
         names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
         target = next(name for name in names if not self._workspace.inside(name).exists())
-        self._launch(
-            self.export, ["export", f"runs/{self.name}", "--to", target, "--format", format]
-        )
+        chosen = ["--format", format] if format else []
+        self._launch(self.export, ["export", f"runs/{self.name}", "--to", target, *chosen])
 
     def _own_config(self) -> str:
         if not self._config_path.exists():

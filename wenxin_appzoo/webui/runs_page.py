@@ -15,7 +15,7 @@ from wenxin_appzoo.webui.runs import Run
 from wenxin_appzoo.webui.widgets import QUIETLY, console, explained, panel
 from wenxin_appzoo.webui.workspace import Workspace
 
-_IN_STATUS = ("step", "epoch", "loss", "acc", "auc", "f1")
+_IN_STATUS = ("step", "epoch", "loss", "perplexity", "acc", "auc", "micro_f1", "f1")
 
 
 def state_names(t: Translate) -> dict[str, str]:
@@ -49,7 +49,8 @@ class RunsPage:
                 self._evaluate = gr.Button(t("Evaluate"), interactive=False)
                 self._scores = console(t("Scores"), 16, visible=False)
             with gr.Column():
-                format = gr.Dropdown(EXPORT_FORMATS, value="huggingface", label=t("Export format"))
+                formats = [(t("default"), ""), *zip(EXPORT_FORMATS, EXPORT_FORMATS, strict=True)]
+                format = gr.Dropdown(formats, value="", label=t("Export format"))
                 self._export = gr.Button(t("Export"), interactive=False)
                 self._exported = console(t("Exported to"), 16, visible=False)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from wenxin_appzoo.common.errors import UserError, did_you_mean
+from wenxin_appzoo.common.text import require_whole_characters
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached_json
 from wenxin_appzoo.data.examples import Examples
@@ -46,8 +47,9 @@ class ExtractionReader(Reader):
 
     def parse(self, record: Record, assets: Assets) -> tuple[str, list[Triple]]:
         text, entries = map(record.values.get, _KEYS)
-        if not isinstance(text, str) or not (text.encode().strip() or self.predicting):
+        if not isinstance(text, str) or not (text.strip() or self.predicting):
             raise ValueError("'text' is missing, empty, or no text")
+        require_whole_characters(text)
         if self.predicting:
             return text, []
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):

@@ -12,6 +12,7 @@ import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import FIELDS
+from wenxin_appzoo.common.text import require_whole_characters
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached_json
 from wenxin_appzoo.data.examples import Examples
@@ -87,12 +88,12 @@ class TaggingReader(Reader):
             _require_tags(record.values.get("label"), assets.labels)
         if self.predicting and not isinstance(cell, list | tuple):
             text = "" if is_empty(cell) else str(cell)
-            text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+            require_whole_characters(text)
             return text, [match.span() for match in _UNITS[self.unit].finditer(text)], None
         words, gap = items_of(cell), " " * (self.unit == "word")
         starts = accumulate((len(word) + len(gap) for word in words), initial=0)
         spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
-        (text := gap.join(words)).encode()
+        require_whole_characters(text := gap.join(words))
         return text, spans, None if self.predicting else self._tags(record, len(words), assets)
 
     def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.spans.sequences import Span, texts_of
 
-OUTSIDE, INSIDE = 0, 1
+INSIDE = 1
 LINK_WIDTH = 64
 
 
