@@ -122,9 +122,9 @@ def test_check_finds_one_text_tagged_at_other_places(here, tiny):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('" 李 "\tO B-PER O\n" 明\tO B-PER\n去 "\tO O\n', ["PER", "PER", "none"]),
-        ('" O\n李 B-PER\n\n" O\n', ["PER", "none"]),
-        ("李 NR\n去 VV\n\n好 VA\n的 SP\n", ["NR, VV", "VA, SP"]),
+        ('" 李 "\tO B-PER O\n" 明\tO B-PER\n去 "\tO O\n', ["PER 李", "PER 明", "none"]),
+        ('" O\n李 B-PER\n\n" O\n', ["PER 李", "none"]),
+        ("李 NR\n去 VV\n\n好 VA\n的 SP\n", ["NR 李, VV 去", "VA 好, SP 的"]),
     ],
     ids=["quotes in rows", "quotes in lines", "parts of speech"],
 )
