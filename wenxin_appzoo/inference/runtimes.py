@@ -113,6 +113,7 @@ def _onnx_runtime(path: Path, pad_id: int, threads: int) -> Runtime:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 3  # Or it warns of each constant that the converter left unused.
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower base.

@@ -47,7 +47,7 @@ class TextCnn(Classifier):
         strongest = []
         for size, layer in zip(self.options.filter_sizes, self.filters, strict=True):
             found = paddle.tanh(paddle.matmul(_windows(vectors, size), layer.weight) + layer.bias)
-            strongest.append((found + 2 * (mask - 1)).max(axis=1))  # Padding falls below all.
+            strongest.append(_largest(found + 2 * (mask - 1)))  # Padding falls below all.
         hidden = self.dropout(paddle.concat(strongest, axis=1))
         return self.classifier(paddle.tanh(self.second(hidden)))
 
@@ -67,6 +67,12 @@ class BagOfWordsRanking(Ranker):
 
 def _linear(inputs: int, outputs: int) -> Linear:
     return Linear(inputs, outputs, std=inputs**-0.5)
+
+
+def _largest(found: Tensor) -> Tensor:
+    """The maximum along each row. On a CPU, the gradient of Paddle's `max` is 30 times slower."""
+    places = found.argmax(axis=1, keepdim=True)
+    return paddle.take_along_axis(found, places, axis=1, broadcast=False).squeeze(1)
 
 
 def _windows(vectors: Tensor, size: int) -> Tensor:
