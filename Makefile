@@ -4,6 +4,7 @@ BIN := $(abspath $(VENV))/bin
 DATA ?= ../shared/data
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses $(JOBS) --dist worksteal
+unexport PYTHONDONTWRITEBYTECODE  # Tests start hundreds of processes, and each would compile anew.
 
 .PHONY: demo demo-chat test test-gpu parity lint docs bench
 
@@ -17,12 +18,12 @@ $(VENV)/.cpu: pyproject.toml setup.py $(KERNELS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.cpu
-	$(BIN)/python -m pip install --quiet --editable ".[cpu,onnx,webui,dev]"
+	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,onnx,webui,dev]"
 	touch $@
 
 $(VENV)/.parity: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[cpu,parity]"
+	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,parity]"
 	touch $@
 
 # Fine-tune bert-base-chinese on the sample reviews, export it, and predict.
@@ -65,5 +66,5 @@ docs: $(VENV)/.cpu
 	$(BIN)/wenxin schema --markdown > docs/options.md
 
 bench: $(VENV)/.parity
-	$(BIN)/python -m pip install --quiet --editable ".[cpu,parity,bench]"
+	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,parity,bench]"
 	$(BIN)/python benchmarks/run.py $(DATA)
