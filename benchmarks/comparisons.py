@@ -87,7 +87,7 @@ def _generation() -> Comparison:
         return [Line(ours, against, "tokens/s") for ours, against in pairs]
 
     if not shutil.which("llama-bench"):
-        notice = "llama.cpp was skipped: llama-bench is not on PATH. conda-forge has it."
+        notice = "llama.cpp was skipped: llama-bench is not on PATH. Build it for this processor."
         return Comparison(lines(None), setup, notice=notice)
     peer = Side("llama.cpp", [HERE / "peer_llama.py", "run", "model.gguf"], one)
     return Comparison(
