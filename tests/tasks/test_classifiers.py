@@ -198,6 +198,19 @@ def test_a_teacher_cannot_read_the_students_ids(here, teacher, tiny):
         check(config)
 
 
+def test_a_teacher_needs_a_reader_of_texts(here, teacher, tiny):
+    @wenxin.register
+    class OpaqueReader(wenxin.Reader):
+        def records(self):
+            yield self.record({"ids": [5, 6]}, "train.tsv", 1)
+
+    data, taught = write("train.tsv", reviews(8)), {"teacher": {"path": teacher}}
+    config = config_for("Classification", tiny, data, model=taught)
+    config["dataset_reader"]["train_reader"]["type"] = "OpaqueReader"
+    with pytest.raises(UserError, match="Derive the reader from ClassificationReader"):
+        check(config)
+
+
 def test_several_labels_are_taught_too(here, tiny):
     write("train.tsv", [(text, ",".join(names)) for text, names in topics(16)])
     fit("MultiLabel", tiny, "train.tsv", run="teacher")

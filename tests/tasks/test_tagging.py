@@ -160,7 +160,7 @@ def test_a_file_to_predict_gives_its_own_texts(here, tagger):
     assert texts("quoted.txt", '"李明"\nVitamin E\n') == ['"李明"', "Vitamin E"]
     short = ["Vitamin E", "Plan B", "Jackie O"]
     assert texts("short.txt", "\n".join(short)) == short
-    assert len(texts("words.conll", "李\n明\n\n好\n")) == 2
+    assert texts("words.conll", "李\n明\n\n好\n") == ['["李", "明"]', '["好"]']
     with pytest.raises(UserError, match=r"ids.tsv:1: '李明去苏州' stands where tags would"):
         texts("ids.tsv", [("q1", "李明去苏州")])
 

@@ -40,13 +40,15 @@ def write_predictions(
                     table.writerow([*prediction, *inputs])
                 table.writerow(map(_as_cell, [*prediction.values(), *record.cells]))
             else:
-                cells = [str(cell).translate(_ONE_LINE) for cell in record.cells]
+                cells = [str(_flat(cell)).translate(_ONE_LINE) for cell in record.cells]
                 print(*cells, as_text(prediction), sep="\t", file=file)
+
+
+def _flat(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def _as_cell(value: Any) -> Any:
     """A spreadsheet would run a text that begins like a formula."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if is_formula else _flat(value)
