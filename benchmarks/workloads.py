@@ -1,11 +1,13 @@
 """What both sides of the inference workloads are given. The training ones are in configs/."""
 
+import csv
 from pathlib import Path
 
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.data.conversations.formats import read_conversation
 
 BERT = "google-bert/bert-base-chinese"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIGS = Path(__file__).resolve().parent / "configs"
 BATCH_SIZE, MAX_TOKENS, NEW_TOKENS = 16, 256, 128
@@ -26,6 +28,12 @@ def reviews() -> list[str]:
     """The texts to classify, from the slices in the current folder."""
     lines = Path("predict.tsv").read_text(encoding="utf-8").split("\n")[1:-1]
     return [line.split("\t")[1] for line in lines]
+
+
+def queries() -> list[str]:
+    """The texts to embed, from the slices in the current folder."""
+    with open("embed.csv", encoding="utf-8", newline="") as file:
+        return [row["text"] for row in csv.DictReader(file)]
 
 
 def prompt_tokens(prompt: str) -> int:

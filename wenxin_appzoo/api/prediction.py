@@ -121,6 +121,6 @@ def _check_path(config: Config, key: str, path: Path) -> None:
 
 def find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:
     saved = find_model(name, to_run=to_run, weights=weights)
-    if saved.manifest is None and not (saved.generates or saved.labels):
+    if not (saved.manifest or saved.recognized or saved.generates or saved.labels):
         raise UserError(f"{name} has no trained head. Fine-tune it first.")
     return saved

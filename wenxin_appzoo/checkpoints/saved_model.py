@@ -19,7 +19,7 @@ from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, read_tensor
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.common.registry import require_user_types
+from wenxin_appzoo.common.registry import MODELS, require_user_types
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.options import ReaderConfig
@@ -50,9 +50,9 @@ class SavedModel:
     @property
     def described(self) -> Manifest:
         """Its manifest, or for another tool's model the one that its network suggests."""
-        if self.manifest:
-            return self.manifest
-        model, reader, inference = self.network.usual_task(self._config)
+        if known := self.manifest or self.recognized:
+            return known
+        model, reader, inference = self.network.usual_task(self.stated)
         return Manifest(
             format="pretrained",
             model={"type": model},
@@ -61,9 +61,19 @@ class SavedModel:
             labels=list(self.labels.names),
         )
 
+    @cached_property
+    def recognized(self) -> Manifest | None:
+        """Of another tool's model, if a Model's options know it for one of their own."""
+        if self.manifest or self.stated_config:
+            return None
+        kinds = (it for it in map(MODELS.options_of, MODELS.names) if "recognize" in vars(it))
+        found = next(filter(None, (options.recognize(self) for options in kinds)), None)
+        return found and replace(found, format="pretrained", generates=False)
+
     @property
     def generates(self) -> bool:
-        stated = self.manifest.generates if self.manifest else None
+        known = self.manifest or self.recognized
+        stated = known.generates if known else None
         return self.network.can_generate if stated is None else stated
 
     @property
@@ -99,7 +109,7 @@ class SavedModel:
     @property
     def stated_dtype(self) -> str | None:
         """What its config says of its weights."""
-        return self._config.get("dtype") or self._config.get("torch_dtype")
+        return self.stated.get("dtype") or self.stated.get("torch_dtype")
 
     @cached_property
     def config_path(self) -> Path | None:
@@ -119,17 +129,19 @@ class SavedModel:
     @cached_property
     def labels(self) -> Labels:
         """The classes that the weights were trained for, if any."""
-        if self.manifest:
-            return Labels(tuple(self.manifest.labels))
-        config = self._config
-        heads = "SequenceClassification", "TokenClassification"
-        if not any(str(name).endswith(heads) for name in config.get("architectures") or []):
+        if known := self.manifest or self.recognized:
+            return Labels(tuple(known.labels))
+        if not self.has_head("SequenceClassification", "TokenClassification"):
             return Labels(())
         # `transformers` leaves out the names of two unnamed classes.
-        names = config.get("id2label") or {"0": "0", "1": "1"}
+        names = self.stated.get("id2label") or {"0": "0", "1": "1"}
         return Labels(
             tuple(str(names[key]).removeprefix("LABEL_") for key in sorted(names, key=int))
         )
+
+    def has_head(self, *heads: str) -> bool:
+        """Whether its class in `transformers` ends in one of these."""
+        return any(str(name).endswith(heads) for name in self.stated.get("architectures") or [])
 
     def tokenizer(self, choice: TokenizerChoice = TokenizerChoice()) -> Tokenizer:  # noqa: B008
         """The model's own, unless one is chosen. A model that we trained refuses another."""
@@ -207,5 +219,6 @@ class SavedModel:
         return replace(self, stated_config=config_path) if config_path else self
 
     @cached_property
-    def _config(self) -> dict[str, Any]:
+    def stated(self) -> dict[str, Any]:
+        """Its `config.json`."""
         return read_json(self.config_path) if self.config_path else {}

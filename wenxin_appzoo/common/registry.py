@@ -156,12 +156,11 @@ def _qualified_name(entry: type) -> str:
     return f"{entry.__module__}:{entry.__qualname__}"
 
 
-def _built_in(module: str, name: str, options: str = "") -> _BuiltIn:
-    """A class in `package.module`, whose options are `<name>Options` in `package.options`."""
-    package = module.partition(".")[0]
+def _built_in(module: str, name: str, options: str = "", home: str = "") -> _BuiltIn:
+    """A class in `package.module`, with `<name>Options` in `home` or else in `package.options`."""
+    home = home or module.partition(".")[0] + ".options"
     return _BuiltIn(
-        f"wenxin_appzoo.{module}:{name}",
-        f"wenxin_appzoo.{package}.options:{options or name}Options",
+        f"wenxin_appzoo.{module}:{name}", f"wenxin_appzoo.{home}:{options or name}Options"
     )
 
 

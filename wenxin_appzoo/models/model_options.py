@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from wenxin_appzoo.adapters.options import AdapterOptions, LoraOptions, vocabulary_modules
+from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.saved import SavedModel, lineage
 from wenxin_appzoo.common.config.options import TypedOptions, build, option
 from wenxin_appzoo.common.config.run_config import RunConfig
@@ -87,6 +88,11 @@ class ModelOptions(TypedOptions):
     @property
     def fitted_on_dev(self) -> list[str]:
         return [key for key in self.dev_fit_keys if getattr(self, key)]
+
+    @classmethod
+    def recognize(cls, saved: SavedModel) -> Manifest | None:
+        """How to run another tool's model, if it was trained for this task. Not inherited."""
+        return None
 
     def configure_network(self, network: Network) -> Network:
         return network.configured(vars(self), self.lm_head)

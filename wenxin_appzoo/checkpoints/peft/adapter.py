@@ -153,14 +153,14 @@ class PeftAdapter(SavedModel):
         return read_network_config(self.stated_config) if self.stated_config else self.on.network
 
     @cached_property
-    def _config(self) -> dict[str, Any]:
+    def stated(self) -> dict[str, Any]:
         """With the classes of its head. PEFT saves no names, but a `config.json` may have them."""
         if not (count := self.changes.rows_of("classifier.weight")):
-            return self.on._config
+            return self.on.stated
         if count == 1:
             raise UserError(f"{self.folder} has a head for regression, which is not supported.")
         own = self.folder / "config.json"
-        config = self.on._config | (read_json(own) if own.is_file() else {})
+        config = self.on.stated | (read_json(own) if own.is_file() else {})
         names = config.get("id2label") or {}
         if len(names) != count:
             names = {str(index): str(index) for index in range(count)}
