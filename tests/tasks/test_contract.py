@@ -78,17 +78,18 @@ def test_a_model_goes_from_its_example_to_a_server(here, monkeypatch, capsys, ti
     wenxin.export("whole", "export", "paddle")
     shutil.rmtree("data")
     eager, graph = wenxin.load("whole", thread_num=1), wenxin.load("export", runtime="graph")
-    assert_infers_in_parts(eager.reader.text_count, network == "decoder")
+    texts = [f"{text}[MASK]" for text in TEXTS] if kind == "MaskedLM" else TEXTS
+    assert_infers_in_parts(texts, eager.reader.text_count, network == "decoder")
     with started("serve", "export", "thread_num=1") as server:
         if network == "decoder":
             assert_generates_alike(eager, graph, server)
         else:
-            assert_predicts_alike(eager, graph, server)
+            assert_predicts_alike(texts, eager, graph, server)
 
 
-def assert_infers_in_parts(texts, generates):
-    keys = ["prompt"] if generates else ["text_a", "text_b"] if texts == 2 else ["text"]
-    write_rows("new.jsonl", [dict.fromkeys(keys, text) for text in TEXTS * 2])
+def assert_infers_in_parts(texts, count, generates):
+    keys = ["prompt"] if generates else ["text_a", "text_b"] if count == 2 else ["text"]
+    write_rows("new.jsonl", [dict.fromkeys(keys, text) for text in texts * 2])
     inference = {"inference_model_path": "export", "output_path": "out.txt", "thread_num": 1}
     config = {
         "dataset_reader": {"predict_reader": {"config": {"data_path": "new.jsonl"}}},
@@ -97,9 +98,9 @@ def assert_infers_in_parts(texts, generates):
     assert_resumes(config)
 
 
-def assert_predicts_alike(eager, graph, server):
+def assert_predicts_alike(texts, eager, graph, server):
     card = server.request("GET", "/v1/models").json()["data"][0]
-    items = [[text, TEXTS[0]] for text in TEXTS] if card["texts"] == 2 else TEXTS
+    items = [[text, texts[0]] for text in texts] if card["texts"] == 2 else texts
     expected = [eager.predict([item])[0] for item in items]
     first, second = (row | {"text": ""} for row in expected[:2])  # An echo would always differ.
     assert first != second

@@ -26,7 +26,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.launch import is_first_rank
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.common.registry import READERS
+from wenxin_appzoo.common.registry import MODELS, READERS
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.config.sections import UNUSED_READER_KEYS
 from wenxin_appzoo.data.assets import Assets
@@ -162,6 +162,10 @@ def _open_trained(config: Config, name: str | Path, weights: bool) -> SavedModel
         if config_path:
             log.info(f"model.config_path has no effect: {saved.folder} describes itself.")
         return saved
+    if saved.recognized and not config.get("model.type"):
+        # The config of a fine-tuned model may still name the head that it was pretrained with.
+        pretrains = MODELS.options_of(saved.recognized.model["type"]).pretrains
+        config_path = config_path or (saved.config_path if pretrains else None)
     pretrained = config.get("model.pretrained")
     if pretrained and not config_path and not saved.config_path:  # As with Wenxin's checkpoints.
         config_path = find_model(pretrained, weights=False).config_path

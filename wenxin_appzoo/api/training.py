@@ -41,6 +41,7 @@ def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
 def _run(config: Config, resume: bool, exports: bool) -> dict[str, Any]:
     inputs = find_inputs(config, resume)
     data = load_data(config, inputs)
+    inputs = replace(inputs, model=inputs.model.fit_to_data(config, data))
     return _run_on(data, config, inputs, exports)
 
 

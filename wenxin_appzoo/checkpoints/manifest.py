@@ -1,6 +1,6 @@
 """`wenxin.json`: what a checkpoint or export knows beyond its network and tokenizer."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,13 @@ MANIFEST_FILE = "wenxin.json"
 FORMAT_VERSION = 2
 # The `dev_fit` of weights that have changed since an evaluation.
 NOT_YET_FITTED = {"pending": True}
+_FORMAT_1_TYPES = """
+    Classification MultiLabel BagOfWords TextCnn Matching TowerMatching Ranking BagOfWordsRanking
+    Tagging Extraction Sft Dpo Pretrain ClassificationReader MultiLabelReader PairReader TowerReader
+    RankingReader TaggingReader ExtractionReader SftReader DpoReader PretrainReader TextField
+    LabelField MultiLabelField TagField NumberField ImageField UnusedField ClassificationInference
+    MultiLabelInference SimilarityInference TaggingInference ExtractionInference GenerationInference
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +60,15 @@ def read_manifest(folder: Path) -> Manifest | None:
             "Upgrade wenxin_appzoo."
         )
     try:
-        return Manifest(**values)
-    except TypeError as error:
+        manifest = Manifest(**values)
+        return replace(manifest, user_types=_own_types(manifest)) if version == 1 else manifest
+    except (TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error}). Copy or export the model again.") from None
+
+
+def _own_types(manifest: Manifest) -> list[str]:
+    """Of format 1: a type that was not built in then is a user's, though it may be built in now."""
+    reader = manifest.reader
+    blocks = manifest.model, reader, *reader.get("fields", ()), manifest.inference
+    names = [*(block.get("type") for block in blocks), reader.get("config", {}).get("image_field")]
+    return [name for name in dict.fromkeys(names) if name and name not in _FORMAT_1_TYPES.split()]

@@ -174,6 +174,11 @@ READERS = Registry(
     RankingReader=_built_in("data.matching", "RankingReader"),
     TaggingReader=_built_in("data.spans.tagging", "TaggingReader"),
     ExtractionReader=_built_in("data.spans.extraction", "ExtractionReader"),
+    RegressionReader=_built_in("data.regression", "RegressionReader", "ColumnsReader"),
+    QuestionReader=_built_in(
+        "data.questions.reader", "QuestionReader", home="data.questions.options"
+    ),
+    MaskingReader=_built_in("data.masking.reader", "MaskingReader", home="data.masking.options"),
     SftReader=_built_in("data.conversations.readers", "SftReader"),
     DpoReader=_built_in("data.conversations.readers", "DpoReader"),
     PretrainReader=_built_in("data.corpora.reader", "PretrainReader"),
@@ -189,6 +194,7 @@ FIELDS = Registry(
     ImageField=_built_in("data.images.field", "ImageField"),
     UnusedField=_built_in("data.fields", "UnusedField"),
 )
+_ENCODER_TASKS = "models.encoder_options"
 MODELS = Registry(
     "Model",
     default="Classification",
@@ -202,6 +208,9 @@ MODELS = Registry(
     BagOfWordsRanking=_built_in("models.words", "BagOfWordsRanking"),
     Tagging=_built_in("models.tagging", "Tagging"),
     Extraction=_built_in("models.extraction", "Extraction"),
+    Regression=_built_in("models.regression", "Regression", home=_ENCODER_TASKS),
+    QuestionAnswering=_built_in("models.answering", "QuestionAnswering", home=_ENCODER_TASKS),
+    MaskedLM=_built_in("models.masked_lm", "MaskedLM", home=_ENCODER_TASKS),
     Sft=_built_in("models.language", "Sft"),
     Dpo=_built_in("models.dpo", "Dpo"),
     Pretrain=_built_in("models.language", "Pretrain"),
@@ -236,6 +245,9 @@ INFERENCES = Registry(
     SimilarityInference=_built_in("inference.classification", "SimilarityInference"),
     TaggingInference=_built_in("inference.spans", "TaggingInference"),
     ExtractionInference=_built_in("inference.spans", "ExtractionInference"),
+    RegressionInference=_built_in("inference.regression", "RegressionInference", "PlainInference"),
+    AnswerInference=_built_in("inference.answering", "AnswerInference"),
+    FillMaskInference=_built_in("inference.fill_mask", "FillMaskInference"),
     GenerationInference=_built_in("inference.generation.inference", "GenerationInference"),
 )
 _IN_MODELS = (READERS, FIELDS, MODELS, NETWORKS, ADAPTERS, INFERENCES)

@@ -41,7 +41,9 @@ _MIN_CONFIDENCE = 0.02  # Damaged UTF-8 may be valid GBK, but of characters that
 codecs.register_error("wenxin.mark", lambda error: (BAD_BYTE, error.end))
 
 
-def read_lines(path: Path, encoding: str | None = None, *, strict: bool = True) -> Iterator[str]:
+def read_lines(
+    path: Path, encoding: str | None = None, *, strict: bool = True, longest: int = 0
+) -> Iterator[str]:
     """The lines of a plain or gzipped file, without their ends: LF, CRLF or CR.
 
     A byte that cannot be decoded, or a NUL, refuses the file. A reader of rows passes
@@ -55,7 +57,7 @@ def read_lines(path: Path, encoding: str | None = None, *, strict: bool = True) 
         _check_expansion(path, changed)
         encoding = encoding or _detect_encoding(path, changed)
         with _open(path) as raw, io.TextIOWrapper(raw, encoding, "wenxin.mark") as file:
-            for number, line in _within_limits(path, file):
+            for number, line in _within_limits(path, file, longest or MAX_LINE):
                 line = line.removesuffix("\n").removeprefix("\ufeff").replace("\0", BAD_BYTE)
                 if strict and BAD_BYTE in line:
                     raise UserError(f"{path}:{number}: {byte_fault(line)}.")
@@ -107,12 +109,12 @@ def _open(path: Path) -> Any:
     return gzip.open(path)
 
 
-def _within_limits(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+def _within_limits(path: Path, file: io.TextIOWrapper, longest: int) -> Iterator[tuple[int, str]]:
     filled = 0
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 2), ""), start=1):
-        if len(line) > MAX_LINE + 1:
+    for number, line in enumerate(iter(partial(file.readline, longest + 2), ""), start=1):
+        if len(line) > longest + 1:
             raise UserError(
-                f"{path}:{number}: the line is longer than {MAX_LINE:,} characters. Put each row "
+                f"{path}:{number}: the line is longer than {longest:,} characters. Put each row "
                 "on a line of its own."
             )
         if line.lstrip(" \t,;\n"):

@@ -101,8 +101,8 @@ class ClassificationReader(Reader):
             return super().encode_items(items, assets)
         first = items[0]
         pair = "text_b" in first if isinstance(first, Mapping) else type(first) in (list, tuple)
-        options = replace(self.options, fields=usual_fields(texts=1 + pair))  # As the items show.
-        reader = type(self)(options, self.name)
+        fields = [*usual_fields(texts=1 + pair)[:-1], self.usual_fields(None)[-1]]
+        reader = type(self)(replace(self.options, fields=fields), self.name)  # As the items show.
         reader.report = self.report
         return reader.encode_items(items, assets)
 

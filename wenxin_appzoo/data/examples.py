@@ -17,7 +17,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.common.spool import append_to, unnamed_file
 
-MOST_SEQUENCES = 8  # In one row.
+MOST_SEQUENCES = 8  # In one row, unless its Reader says otherwise.
 _INDEX = "columns.json"
 # Column names are part of the fingerprint, so a rename would stop saved runs from resuming.
 _BYTES = ("pixels", "pictures", "picture_sources")
@@ -134,6 +134,20 @@ class Examples:
         column = _Ragged(values.ravel(), np.full(len(self), values.size // len(self)))
         fingerprint = mark and sha256(f"{self.fingerprint()}{mark}".encode()).hexdigest()[:16]
         return Examples({**self._columns, name: column}, fingerprint)
+
+    def with_values(self, **values: np.ndarray) -> "Examples":
+        """Other values in some columns, as many in each row as before."""
+        changed = {name: _Ragged(it, self._columns[name].lengths) for name, it in values.items()}
+        return Examples(self._columns | changed)
+
+    def by_sequence(self) -> "Examples":
+        """Each sequence as a row. A column must have a value for each token, or each sequence."""
+        lengths, tokens = self.sequence_lengths.astype(np.int64), len(self["input_ids"])
+        columns = {
+            name: _Ragged(it.values, lengths if len(it.values) == tokens else np.ones_like(lengths))
+            for name, it in self._columns.items()
+        }
+        return Examples(columns, self._fingerprint)
 
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples({name: column.take(rows) for name, column in self._columns.items()})

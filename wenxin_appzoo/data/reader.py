@@ -16,7 +16,7 @@ from wenxin_appzoo.common.workers import map_in_parallel
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.cache import cached, content_digest, key_of
 from wenxin_appzoo.data.changes import FileWatch
-from wenxin_appzoo.data.examples import Examples, TemporaryExamples, write_examples
+from wenxin_appzoo.data.examples import MOST_SEQUENCES, Examples, TemporaryExamples, write_examples
 from wenxin_appzoo.data.folds import as_encoded, classes_in, held_out_rows, take_fold
 from wenxin_appzoo.data.frames import Frame
 from wenxin_appzoo.data.labels import Labels
@@ -89,6 +89,11 @@ class Reader(Registrable):
     def text_count(self) -> int | None:
         """The texts in an item to predict, if that is fixed."""
         return 1
+
+    @property
+    def most_sequences(self) -> int:
+        """In one row."""
+        return MOST_SEQUENCES
 
     def records(self) -> Iterator[Record]:
         """The rows of `config.data_path`. This is called more than once."""

@@ -85,6 +85,8 @@ def export_model(
     if merges:
         restore_floats(model.network)
         merge_adapters(model)
+    if format == "huggingface":
+        manifest = replace(manifest, model=manifest.model | model.fold_head())
     dtype = choose_dtype(model, format, dtype, manifest.model.get("dtype", "auto"))
     if merges and dtype != "fp32":  # Rounding would hide a small error of the merge.
         compare(expected, _outputs(model, batches), tolerance)
@@ -180,6 +182,7 @@ def _batches_to_check(
     # Rotary positions in 16 bits go wrong only far in, so TensorRT must be tried on a long row.
     long = [LONG_PROBE] if model.config.can_generate and format == "paddle" else []
     probes = synthetic_rows(model.assets, _PROBE_LENGTHS + long, model.config.has_segments)
+    probes = model.as_probes(probes)
     if not rows:
         return probes, [probes]
     with_images = _shortest_with_images(rows)

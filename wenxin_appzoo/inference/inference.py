@@ -17,7 +17,7 @@ from wenxin_appzoo.common.runtime import default_threads, device_in_use
 from wenxin_appzoo.common.threads import turn
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.batching import batches_by_length
-from wenxin_appzoo.data.examples import MOST_SEQUENCES, Examples
+from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.items import as_items
 from wenxin_appzoo.data.reader import Reader, Record
 from wenxin_appzoo.inference import tensorrt
@@ -129,7 +129,7 @@ class Inference(Registrable):
         rows = config.batch_size // self.max_length if config.in_tokens else config.batch_size
         # The engine must also take the recorded probes.
         longest_probe = LONG_PROBE if saved.network.can_generate else 32
-        self.max_rows = max(rows, MOST_SEQUENCES) * sequences_in_a_row(saved.folder)
+        self.max_rows = max(rows, self.reader.most_sequences) * sequences_in_a_row(saved.folder)
         length = max(self.max_length, longest_probe)
         runtime = tensorrt.converted_runtime(saved, self.assets, self.max_rows, length, threads)
         replay_probes(

@@ -101,6 +101,25 @@ class InferenceOptions(TypedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlainInferenceOptions(InferenceOptions):
+    generates = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerInferenceOptions(PlainInferenceOptions):
+    no_answer_threshold: float | None = option(
+        None,
+        "Give no answer where its logits exceed the best span's by more than this. Unset: 0 for a "
+        "model with `no_answer`; any other always answers.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMaskInferenceOptions(PlainInferenceOptions):
+    top_k: int = option(5, "List this many tokens for each mask, the likeliest first.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LabelInferenceOptions(InferenceOptions):
     generates = False
 

@@ -33,7 +33,7 @@ def _resized(read: Source, axis: int, size: int, spellings: Spellings) -> np.nda
     So it means about what they did, and its logit is never above the highest of theirs.
     """
     old = read().swapaxes(0, axis)
-    rows = np.zeros((size, old.shape[1]), old.dtype)
+    rows = np.zeros((size, *old.shape[1:]), old.dtype)
     rows[: len(old)] = old[:size]
     for token, pieces in spellings.items():
         rows[token] = old[list(pieces) or slice(None)].astype(np.float32).mean(axis=0)

@@ -11,10 +11,11 @@ from paddle import Tensor
 from wenxin_appzoo.common.registry import INFERENCES
 from wenxin_appzoo.data.examples import Examples, positions
 from wenxin_appzoo.data.images import images_of
-from wenxin_appzoo.evaluation.intervals import Estimate, Estimates, mean
+from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.kernels.batched_cache import BatchedLayout
 from wenxin_appzoo.kernels.causal import SharedPrefix
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
+from wenxin_appzoo.models.metrics import perplexity_estimates, perplexity_of
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import PretrainOptions, SftOptions
 from wenxin_appzoo.networks.layers.vision_inputs import VisionInputs
@@ -116,12 +117,11 @@ class Sft(LanguageModel):
 
     def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
         total, count = observed["sum_and_count"].sum(axis=0)
-        return {"perplexity": _perplexity(-total / count)}
+        return {"perplexity": perplexity_of(-total / count)}
 
     def estimate_scores(self, observed: dict[str, np.ndarray]) -> Estimates:
         sums, counts = observed["sum_and_count"].T
-        loss = mean(-sums, counts, positive=True)
-        return {"loss": loss, "perplexity": Estimate(*map(_perplexity, loss)) if loss else None}
+        return perplexity_estimates(-sums, counts)
 
 
 class Pretrain(Sft):
@@ -140,10 +140,6 @@ def common_prefix_length(batch: Examples) -> int:
     ids = batch["input_ids"][places]
     alike = ((ids == ids[0]) & (batch["targets"][places] < 0)).all(axis=0)
     return int(np.argmin(np.append(alike, False))) if len(batch) > 1 else 0
-
-
-def _perplexity(loss: float) -> float:
-    return float(np.exp(min(loss, 80)))
 
 
 def _with_branches(batch: Examples, usual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

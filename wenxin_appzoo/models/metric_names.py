@@ -6,6 +6,7 @@ from functools import singledispatch
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.labels import Labels
+from wenxin_appzoo.models import encoder_options
 from wenxin_appzoo.models import options as built_in
 from wenxin_appzoo.models.probabilities import CALIBRATION_SCORES
 from wenxin_appzoo.networks.base import Network
@@ -62,6 +63,11 @@ def _(options: built_in.TaggingOptions, labels: Labels, dev: Examples) -> list[s
 @_own.register
 def _(options: built_in.ExtractionOptions, labels: Labels, dev: Examples) -> list[str]:
     return ["marks_loss", "links_loss", *_SCORES]
+
+
+@_own.register
+def _(options: encoder_options.HeadOptions, labels: Labels, dev: Examples) -> list[str]:
+    return list(options.metrics)
 
 
 @_own.register

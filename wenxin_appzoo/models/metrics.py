@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wenxin_appzoo.evaluation.intervals import Estimates, macro_average, proportion
+from wenxin_appzoo.evaluation.intervals import Estimate, Estimates, macro_average, mean, proportion
 
 Matches = Iterable[Iterable[tuple[Any, ...]]]  # For each row, things whose first item is a kind.
 _HIGHER = "acc precision recall f1 micro_f1 auc acc_at_best_threshold ordered reward_margin"
@@ -18,6 +18,16 @@ GREATER_IS_BETTER = dict.fromkeys(_HIGHER.split(), True) | dict.fromkeys(_LOWER.
 def guess_greater_is_better(metric: str) -> bool:
     """For a metric whose direction nothing declares."""
     return not metric.endswith(("loss", "perplexity"))
+
+
+def perplexity_of(loss: float) -> float:
+    return float(np.exp(min(loss, 80)))
+
+
+def perplexity_estimates(losses: np.ndarray, counts: np.ndarray) -> Estimates:
+    """From each row's summed loss, and its number of predicted tokens."""
+    loss = mean(losses, counts, positive=True)
+    return {"loss": loss, "perplexity": Estimate(*map(perplexity_of, loss)) if loss else None}
 
 
 def classification_metrics(

@@ -14,6 +14,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import INFERENCES, MODELS, Registrable
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.kernels.precision import autocast
 from wenxin_appzoo.models.metrics import GREATER_IS_BETTER, guess_greater_is_better
@@ -77,6 +78,10 @@ class Model(nn.Layer, Registrable):
         precision = self.compute_precision
         return nullcontext() if precision == "fp32" else autocast(precision)
 
+    def augment(self, batch: Examples, seeds: list[list[int]]) -> Examples:
+        """The training rows as one update sees them. Each row has a seed, alike on any layout."""
+        return batch
+
     def run(self, batch: Examples) -> Any:
         return self(self.network.arrange(batch))
 
@@ -125,6 +130,18 @@ class Model(nn.Layer, Registrable):
         )
         return greater
 
+    def fresh_layers(self, labels: Labels) -> tuple[str, ...]:
+        """Those that a new head does not take from weights that were trained for these classes."""
+        return self.label_layers if labels != self.assets.labels else ()
+
+    def as_probes(self, rows: Examples) -> Examples:
+        """Rows of random tokens, as an export is to be checked on them."""
+        return rows
+
+    def fold_head(self) -> dict[str, Any]:
+        """Move into its weights what `transformers` would not do. Returns the changed options."""
+        return {}
+
     def huggingface_config(self) -> dict[str, Any]:
         """The `config.json` under which `transformers` computes the same outputs."""
         raise UserError(
@@ -137,12 +154,12 @@ class Model(nn.Layer, Registrable):
         if (family := self.config.huggingface_class) is None:
             return Model.huggingface_config(self)
         names = names or self.assets.labels.names
+        ids = {name: index for index, name in enumerate(names)}
         return {
             "pad_token_id": self.assets.tokenizer.pad_id,
             **self.config.to_json(),
             "architectures": [family + head],
-            "id2label": dict(enumerate(names)),
-            "label2id": {name: index for index, name in enumerate(names)},
+            **({"id2label": dict(enumerate(names)), "label2id": ids} if names else {}),
         }
 
     def described(self, manifest: Manifest) -> Manifest:

@@ -36,6 +36,7 @@ class ModelOptions(TypedOptions):
     lm_head: ClassVar[bool] = True  # False builds a decoder without the head for its vocabulary.
     learns_replies: ClassVar[bool] = False  # And with them the chat template's end token.
     needs_weights: ClassVar[bool] = True
+    pretrains: ClassVar[bool] = False  # Then a run is of this type only if its config says so.
     reader_type: ClassVar[str] = "ClassificationReader"
     several_labels: ClassVar[bool] = False
     choices: ClassVar[Choices | None] = None  # For `wenxin audit`, if `predict` gives logits.
@@ -118,6 +119,10 @@ class ModelOptions(TypedOptions):
 
     def check_data(self, config: RunConfig, inputs: "Inputs", data: Mapping[str, Examples]) -> None:
         """Raise `config.error` for what cannot work on these rows, which are keyed by phase."""
+
+    def fit_to_data(self, config: RunConfig, data: Mapping[str, Examples]) -> "ModelOptions":
+        """With the keys whose default is found in these rows. They are saved with the model."""
+        return self
 
     def prepare_data(self, config: RunConfig, inputs: "Inputs") -> Callable[[Examples], Examples]:
         """What to do to the training rows. `wenxin check` calls this, but not its result."""

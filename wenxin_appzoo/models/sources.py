@@ -146,7 +146,7 @@ class Sources:
         """Returns `state`, without an LM head that the file has tied."""
         model = self._model
         head = {name.partition(".")[0] for name in state} - {"network"} if new_head else set()
-        relabeled = model.label_layers if new_head and saved.labels != model.assets.labels else ()
+        relabeled = model.fresh_layers(saved.labels) if new_head else ()
         if saved.has_our_names:  # Another task's run may have another layer under the same name.
             shared = (name for name in state if name.partition(".")[0] in head and name in tensors)
             unlike = (name for name in shared if list(tensors[name].shape) != state[name].shape)

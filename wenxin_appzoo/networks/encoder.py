@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.networks.base import Network, Step
 from wenxin_appzoo.networks.checks import require_only, without_nulls
+from wenxin_appzoo.networks.decoder import EMBEDDING
+from wenxin_appzoo.networks.params import ParamSpec
 from wenxin_appzoo.networks.specs import (
     LAYERS,
     EmbeddingSpec,
@@ -52,6 +55,7 @@ class EncoderNetwork(Network):
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
     position_offset: int = 0  # RoBERTa and its kin count positions from 2.
+    tied_head: bool = False  # Whether the Model's head multiplies by the word embeddings.
 
     @classmethod
     def read(cls, stated: dict[str, Any], path: Path) -> "EncoderNetwork":
@@ -77,7 +81,7 @@ class EncoderNetwork(Network):
 
     @classmethod
     def _keys(cls) -> dict[str, Any]:
-        return {field.name: field.type for field in fields(cls) if field.name != "frozen"}
+        return {it.name: it.type for it in fields(cls) if it.name not in ("frozen", "tied_head")}
 
     def check(self, path: Path, prefix: str = "") -> None:
         if self.hidden_act not in _ACTIVATIONS:
@@ -88,11 +92,22 @@ class EncoderNetwork(Network):
         if not self.num_attention_heads or self.hidden_size % self.num_attention_heads:
             raise UserError(f"{path}: {prefix}num_attention_heads must divide {prefix}hidden_size.")
 
+    @property
+    def activation(self) -> str:
+        return _ACTIVATIONS[self.hidden_act]
+
+    @cached_property
+    def params(self) -> dict[str, ParamSpec]:
+        params = dict(super().params)
+        if self.tied_head:  # Which reads them outside their own layer.
+            params[EMBEDDING] = replace(params[EMBEDDING], shardable=False)
+        return params
+
     def block(self, index: int) -> EncoderBlockSpec:
         width, inner, std = self.hidden_size, self.intermediate_size, self.initializer_range
         return EncoderBlockSpec(
             heads=self.num_attention_heads,
-            activation=_ACTIVATIONS[self.hidden_act],
+            activation=self.activation,
             hidden_dropout=self.hidden_dropout_prob,
             attention_out_dropout=self.hidden_dropout_prob,
             attention_dropout=self.attention_probs_dropout_prob,

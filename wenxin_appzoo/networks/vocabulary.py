@@ -1,11 +1,11 @@
-"""The matrices that have a row for each token. Added tokens and adapters may reshape them."""
+"""The tensors that have a row for each token. Added tokens and adapters may reshape them."""
 
 from typing import Any, NamedTuple
 
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.networks.decoder import EMBEDDING, HEAD
 
-TOKEN_AXES = {EMBEDDING: 0, HEAD: 1}
+TOKEN_AXES = {EMBEDDING: 0, HEAD: 1, "mlm_decoder.bias": 0}
 
 
 class Vocabulary(NamedTuple):

@@ -123,7 +123,8 @@ class Trainer(Registrable):
     def update(self, update: Update, tally: MetricAccumulator) -> dict[str, float]:
         """One optimizer step. Each term is divided by its count over all ranks' micro-batches."""
         model, data = self.model, self.job.data["train"]
-        batches = [data.take(rows) for rows in update]
+        seed = self.options.random_seed, self.state.step
+        batches = [model.augment(data.take(it), [[*seed, row] for row in it]) for it in update]
         scale = self.loss_scale.value if self.loss_scale else 1.0
 
         def finish(batch: Examples, rows: np.ndarray | None, outputs: Any) -> Tensor:

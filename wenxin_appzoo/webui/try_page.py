@@ -165,6 +165,12 @@ def _findings(row: dict[str, Any]) -> Iterator[str]:
         yield "{label}: {text}  [{start}, {end})".format(**entity)
     for triple in row.get("spo_list", ()):
         yield "{subject_text} → {predicate} → {object_text}".format(**triple)
+    for mask in row.get("masks", ()):
+        yield ", ".join("{token} {score:.3f}".format(**it) for it in mask["candidates"])
+    if row.get("answer"):
+        yield "{answer}  [{start}, {end})".format(**row)
+    elif "score" in row and "answer" not in row:
+        yield str(row["score"])
 
 
 def _message(role: str, text: str, attached: list[Attachment]) -> dict[str, Any]:

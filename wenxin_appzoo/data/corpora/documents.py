@@ -16,7 +16,7 @@ from wenxin_appzoo.common.text import BAD_BYTE, byte_fault, read_lines, require_
 from wenxin_appzoo.common.workers import map_in_parallel
 from wenxin_appzoo.data.corpora.indexed import Documents, IndexedWriter
 from wenxin_appzoo.data.corpora.long_texts import ids_of
-from wenxin_appzoo.data.options import PretrainConfig
+from wenxin_appzoo.data.options import PretrainConfig, ReaderConfig
 from wenxin_appzoo.data.report import DataReport
 from wenxin_appzoo.data.tables import Row, is_plain_text, read_objects
 from wenxin_appzoo.data.tokenizers import Tokenizer
@@ -146,13 +146,18 @@ def _chunks(rows: Iterable[tuple[Path, Row]], keys: list[str]) -> Iterator[_Chun
 def _rows(path: Path, config: PretrainConfig, keys: list[str]) -> Iterable[Row]:
     if not is_plain_text(path, config):
         return read_objects(path, config, known=keys)
+    return plain_documents(path, config, keys[0], config.document == "file")
+
+
+def plain_documents(path: Path, config: ReaderConfig, key: str, whole: bool) -> Iterable[Row]:
+    """Each line of a `.txt` file, or the `whole` of it, as an object with that key."""
     lines = enumerate(read_lines(path, config.encoding, strict=False), start=1)
     kept = ((number, line) for number, line in lines if number > config.skip_lines)
-    if config.document == "file":
+    if whole:
         text = "\n".join(line for _, line in kept)
         if fault := byte_fault(text):
             return [
                 Row(config.skip_lines + 1 + text.count("\n", 0, text.index(BAD_BYTE)), {}, fault)
             ]
-        return [Row(1, {keys[0]: text})]
-    return (Row(at, {keys[0]: line}, byte_fault(line)) for at, line in kept if line.strip())
+        return [Row(1, {key: text})]
+    return (Row(at, {key: line}, byte_fault(line)) for at, line in kept if line.strip())

@@ -13,16 +13,21 @@ _SENTENCE_ENDS, _CLAUSE_ENDS = frozenset("。！？!?；;."), frozenset("，,、
 
 
 def lay_out(
-    text: str, ids: Sequence[int], spans: Sequence[Span], limit: int, assets: Assets
+    text: str,
+    ids: Sequence[int],
+    spans: Sequence[Span],
+    limit: int,
+    assets: Assets,
+    most: int = MOST_SEQUENCES,
 ) -> dict[str, Any]:
     """`spans` are the characters of each token. `places` says where in the row each one went.
 
-    It is shorter than `ids` if even the most sequences could not hold them.
+    It is shorter than `ids` if even `most` sequences could not hold them.
     """
     tokenizer, start = assets.tokenizer, 0
     room, opening = limit - tokenizer.special_count(pair=False), tokenizer.wrap([-1])[0].index(-1)
     row: dict[str, Any] = {"input_ids": [], "sequence_lengths": [], "places": []}
-    for _ in range(MOST_SEQUENCES):
+    for _ in range(most):
         end = len(ids) if len(ids) - start <= room else _cut(text, spans, start, start + room)
         first = len(row["input_ids"]) + opening
         sequence = tokenizer.wrap(ids[start:end])[0] or [tokenizer.pad_id]
@@ -33,8 +38,13 @@ def lay_out(
             break
     return row | {
         "token_type_ids": [0] * len(row["input_ids"]),
-        "characters": np.frombuffer(text.encode("utf-32-le"), np.int32),
+        "characters": characters_of(text),
     }
+
+
+def characters_of(text: str) -> np.ndarray:
+    """For a row's column `characters`."""
+    return np.frombuffer(text.encode("utf-32-le"), np.int32)
 
 
 def texts_of(batch: Examples) -> list[str]:

@@ -20,6 +20,13 @@ def body(*, embeddings: str, block: str, qkv: str, rest: str, pooler: str) -> di
     return outside | per_block(in_block, block) | {"pooler": pooler}
 
 
+def mlm_head(names: str) -> dict[str, str]:
+    """Their dense layer, its norm, and the owner of the tied decoder's bias."""
+    return dict(zip(("mlm_dense", "mlm_norm", "mlm_decoder"), names.split(), strict=True))
+
+
+QA_HEAD = {"qa_outputs": "qa_outputs"}
+_MLM = "cls.predictions"
 TABLES = (
     "embeddings.word_embeddings embeddings.position_embeddings "
     "embeddings.token_type_embeddings embeddings.task_type_embeddings"
@@ -33,7 +40,8 @@ HUGGING_FACE = Naming(
         "output.LayerNorm",
         pooler="pooler.dense",
     ),
-    heads={"classifier": "classifier"},
+    heads={"classifier": "classifier", **QA_HEAD}
+    | mlm_head(f"{_MLM}.transform.dense {_MLM}.transform.LayerNorm {_MLM}"),
     prefixes=("bert.", "ernie.", ""),
     transposes_linears=True,
 )
@@ -45,8 +53,10 @@ PADDLE_NLP = Naming(
         rest="self_attn.out_proj norm1 linear1 linear2 norm2",
         pooler="pooler.dense",
     ),
-    heads={"classifier": "classifier"},
+    heads={"classifier": "classifier"}
+    | mlm_head(f"{_MLM}.transform {_MLM}.layer_norm {_MLM}.decoder_bias"),
     prefixes=("ernie.", "ernie_gram.", "skep.", "bert.", ""),
+    exact=("mlm_decoder",),
 )
 WENXIN_CHECKPOINT = Naming(
     body(
@@ -56,8 +66,9 @@ WENXIN_CHECKPOINT = Naming(
         rest="attn.o ln1 ffn.i ffn.o ln2",
         pooler="pooler",
     ),
-    heads={"classifier": "fc_prediction"},
+    heads={"classifier": "fc_prediction"} | mlm_head("mlm mlm_ln mlm_bias"),
     prefixes=("ernie_model.", ""),
+    exact=("mlm_decoder",),
 )
 WENXIN = Naming(
     body(
@@ -68,7 +79,7 @@ WENXIN = Naming(
         rest="multi_head_att_output_fc post_att_layer_norm ffn_fc_0 ffn_fc_1 post_ffn_layer_norm",
         pooler="pooled_fc",
     ),
-    heads={},
+    heads=mlm_head("mask_lm_trans_fc mask_lm_trans_layer_norm mask_lm_out_fc"),
     suffixes={"linear": (".w_0", ".b_0"), "norm": ("_scale", "_bias"), "table": ("", "")},
 )
 

@@ -32,7 +32,8 @@ _BODY = bert.body(
     rest="attention.out_lin sa_layer_norm ffn.lin1 ffn.lin2 output_layer_norm",
     pooler="",  # Its classifier has that in the head.
 )
-_HEADS = {"pooler": "pre_classifier", "classifier": "classifier"}
+_HEADS = {"pooler": "pre_classifier", "classifier": "classifier", **bert.QA_HEAD}
+_HEADS |= bert.mlm_head("vocab_transform vocab_layer_norm vocab_projector")
 
 
 @register("distilbert")

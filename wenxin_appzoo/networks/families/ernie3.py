@@ -117,7 +117,7 @@ class Ernie3(bert.Bert):
             "network.task_norm": "nlu_post_encoder_layer_norm",
         }
         later = self.num_sharing_layers, "nlu_"
-        return bert.HUGGING_FACE, replace(bert.WENXIN, body=body, later_blocks=later)
+        return bert.HUGGING_FACE, replace(bert.WENXIN, body=body, heads={}, later_blocks=later)
 
     def why_not_exportable(self, format: str) -> str | None:
         if format in ("huggingface", "ernie-paddle"):

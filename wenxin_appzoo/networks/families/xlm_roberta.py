@@ -9,11 +9,12 @@ from wenxin_appzoo.common.registry import register
 from wenxin_appzoo.networks.families import bert
 from wenxin_appzoo.networks.naming import Naming
 
-_FOR_TOKENS = replace(bert.HUGGING_FACE, prefixes=("roberta.", ""))
+_HEADS = {**bert.HUGGING_FACE.heads, **bert.mlm_head("lm_head.dense lm_head.layer_norm lm_head")}
+_FOR_TOKENS = replace(bert.HUGGING_FACE, heads=_HEADS, prefixes=("roberta.", ""))
 _FOR_TEXTS = replace(  # That classifier has the pooler in its head.
     _FOR_TOKENS,
     body={ours: theirs for ours, theirs in _FOR_TOKENS.body.items() if ours != "pooler"},
-    heads={"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
+    heads=_HEADS | {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
 )
 
 

@@ -1,0 +1,1 @@
+"""Plain text with some of its words hidden, for masked language modeling."""

@@ -1,0 +1,1 @@
+"""Questions about passages, for extractive question answering."""
