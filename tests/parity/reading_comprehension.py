@@ -2,11 +2,13 @@
 
 import re
 from difflib import SequenceMatcher
+from functools import cache, partial
 
 import torch
 from nltk import word_tokenize
 
 _DROPPED = set("-:_*^/\\~`+=，。：？！“”；’《》·、「」（）－～『』")
+_words = cache(partial(word_tokenize, preserve_line=True))
 
 
 def windows_of(tokenizer, question, context, length, overlap):
@@ -57,7 +59,7 @@ def cmrc_scores(found, answers):
 
     def units(text):
         stretches = re.findall("[\u4e00-\u9fa5]|[^\u4e00-\u9fa5]+", bare(text))
-        return [word for it in stretches for word in word_tokenize(it, preserve_line=True)]
+        return [word for it in stretches for word in _words(it)]
 
     def f1(ours, theirs):
         shared = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size

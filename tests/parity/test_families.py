@@ -358,7 +358,6 @@ def assert_same_run(split, single):
         ("gemma3_text", {"model_type": "gemma3"}, "gemma3_text"),
         ("roberta", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("roberta", {"is_decoder": True}, "is_decoder"),
-        ("distilbert", {"sinusoidal_pos_embds": True}, "sinusoidal_pos_embds"),
         ("distilbert", {"activation": "silu"}, "'silu'"),
         ("distilbert", {"dim": None}, "'dim'"),
     ],

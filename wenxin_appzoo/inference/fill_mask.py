@@ -1,5 +1,6 @@
 """A text with its masks filled, and the likeliest tokens for each."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.masking.masks import mask_pattern, mask_token
+from wenxin_appzoo.data.spans.offsets import UNSPACED
 from wenxin_appzoo.data.spans.sequences import texts_of
 from wenxin_appzoo.inference.inference import Inference
 from wenxin_appzoo.inference.options import FillMaskInferenceOptions
@@ -14,6 +16,7 @@ from wenxin_appzoo.inference.prediction_columns import answer_first
 from wenxin_appzoo.models.probabilities import softmax
 
 _CONTINUES = "##"  # WordPiece's mark on a token that goes on with a word.
+_ADDED_SPACES = re.compile(rf" +(?=[{UNSPACED}])|(?<=[{UNSPACED}]) +")  # By BERT, in a new token.
 
 
 class FillMaskInference(Inference):
@@ -53,4 +56,5 @@ class FillMaskInference(Inference):
         count = min(self.options.top_k, len(probs))
         best = np.sort(np.argpartition(-probs, count - 1)[:count])
         for index in best[np.argsort(-probs[best], kind="stable")]:
-            yield {"token": tokenizer.decode(index).strip(), "score": round(float(probs[index]), 6)}
+            token = _ADDED_SPACES.sub("", tokenizer.decode(index)).strip()
+            yield {"token": token, "score": round(float(probs[index]), 6)}

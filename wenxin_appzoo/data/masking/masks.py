@@ -66,11 +66,13 @@ def masked_anew(batch: Examples, seeds: list[list[int]], tokenizer: Tokenizer) -
     """For training, where some of the chosen tokens become random ones, or stay."""
     ids = np.where(batch["masked_ids"] >= 0, batch["masked_ids"], batch["input_ids"])
     hidden, mask_id = np.full_like(ids, -1), mask_token(tokenizer)[1]
+    special = [mask_id, tokenizer.pad_id, *tokenizer.wrap([])[0]]
+    ordinary = np.delete(np.arange(tokenizer.vocab_size), special)
     rows = batch.by_row(ids), batch.by_row(hidden), batch.each("words"), batch["mask_count"]
     for own, own_hidden, words, count, seed in zip(*rows, seeds, strict=True):
         places = choose_masks(words, count, random := RandomState(seed))
         own_hidden[places], draws = own[places], random.random_sample(len(places))
-        others = random.randint(tokenizer.vocab_size, size=len(places))
+        others = ordinary[random.randint(len(ordinary), size=len(places))]
         own[places] = np.select(
             [draws < _AS_MASK, draws < _AS_MASK_OR_RANDOM], [mask_id, others], own[places]
         )

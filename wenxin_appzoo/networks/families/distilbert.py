@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wenxin_appzoo.common.registry import register
-from wenxin_appzoo.networks.checks import require_only, require_sizes
+from wenxin_appzoo.networks.checks import require_sizes
 from wenxin_appzoo.networks.encoder import EncoderNetwork
 from wenxin_appzoo.networks.families import bert
 from wenxin_appzoo.networks.naming import Naming
@@ -44,7 +44,7 @@ class DistilBert(EncoderNetwork):
     @classmethod
     def values_of(cls, stated: dict[str, Any], path: Path) -> dict[str, Any]:
         require_sizes(stated, _SIZES, f"{path}:")
-        require_only(stated, {"sinusoidal_pos_embds": False}, f"{path}:")
+        # `sinusoidal_pos_embds` only says how the table of positions began. The file has it.
         values = {ours: stated[theirs] for theirs, ours in _KEYS.items() if theirs in stated}
         return {"type_vocab_size": 0, "classifier_dropout": 0.2, **values}
 
