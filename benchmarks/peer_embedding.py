@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -46,7 +47,7 @@ def encode() -> dict[str, float]:
 
 
 def scored_pairs(path: str) -> dict[str, list[Any]]:
-    with open(path, encoding="utf-8", newline="") as file:
+    with Path(path).open(encoding="utf-8", newline="") as file:
         first, second, scores = zip(*csv.reader(file), strict=True)
     return {"first": list(first), "second": list(second), "score": list(map(float, scores))}
 

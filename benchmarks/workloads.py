@@ -32,7 +32,7 @@ def reviews() -> list[str]:
 
 def queries() -> list[str]:
     """The texts to embed, from the slices in the current folder."""
-    with open("embed.csv", encoding="utf-8", newline="") as file:
+    with Path("embed.csv").open(encoding="utf-8", newline="") as file:
         return [row["text"] for row in csv.DictReader(file)]
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wenxin_appzoo.adapters.adapter import Adapter, adapters_disabled
     from wenxin_appzoo.api import check, evaluate, export, infer, load, load_tokenizer, plan, train
+    from wenxin_appzoo.api.mining import mine
     from wenxin_appzoo.auditing import audit
     from wenxin_appzoo.checkpoints.saved import SavedModel
     from wenxin_appzoo.common.allocator import tune_allocator
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 _NAMES = {
     "api": "train evaluate check plan infer export load load_tokenizer",
+    "api.mining": "mine",
     "auditing": "audit",
     "models.model_options": "Inputs",
     "checkpoints.saved": "SavedModel",

@@ -14,7 +14,7 @@ from wenxin_appzoo.checkpoints.weights import find_tensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.common.registry import MODELS, READERS
+from wenxin_appzoo.common.registry import INFERENCES, MODELS, READERS
 from wenxin_appzoo.common.runtime import load_paddle, set_up_device
 from wenxin_appzoo.common.threads import turn
 from wenxin_appzoo.config import Config
@@ -64,11 +64,13 @@ def _rows_to_predict(config: Config, inputs: Inputs) -> dict[str, Split]:
     if missing := [path for path in options.config.paths() if not data_exists(path)]:
         log.warning(f"predict_reader is not checked: {missing[0]} does not exist.")
         return {}
-    check_output(config)
+    inference = INFERENCES.options_of(inputs.model.inference_type or INFERENCES.default)
+    check_output(config, inference)
     check_num_labels(config.get("inference.num_labels"), inputs.assets.labels, "the model")
     reader = READERS.find(options.type)(options, "predict_reader")
     inputs.assets.require_fit(examples := reader.load(inputs.assets))
-    require_writable(Path(config.get("inference.output_path") or ""), reader)
+    output = Path(config.get("inference.output_path") or "")
+    require_writable(output, reader, inference.own_suffixes)
     return {reader.name: Split(reader, examples)}
 
 
@@ -114,7 +116,7 @@ def _check_with_model(config: Config, inputs: Inputs, data: dict[str, Examples])
     from wenxin_appzoo.training.callbacks.reference import saved_scores
     from wenxin_appzoo.training.job import limit_evaluation
     from wenxin_appzoo.training.plans import plan_updates
-    from wenxin_appzoo.training.signature import resume_signature
+    from wenxin_appzoo.training.signature import best_metric_of, resume_signature
     from wenxin_appzoo.training.state import State
 
     check_model(model)
@@ -125,7 +127,8 @@ def _check_with_model(config: Config, inputs: Inputs, data: dict[str, Examples])
     if inputs.resumed:
         plan, steps = plan_updates(trainer, data["train"], batching["train"], _replicas(config))
         fingerprints = {phase: examples.fingerprint() for phase, examples in data.items()}
-        course = resume_signature(trainer, model, plan, steps, fingerprints)
+        metric = best_metric_of(trainer, model, data)
+        course = resume_signature(trainer, model, plan, steps, fingerprints, metric)
         if course.get("teacher") or not MODELS.is_built_in(options.type):
             del course["training data"], course["number of steps"]  # `prepare_data` decides them.
         try:

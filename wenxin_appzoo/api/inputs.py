@@ -80,7 +80,7 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
     check_weights(model, config, saved, trained, bool(resumed))
     _check_export_format(config, model, saved, trained)
     open_model = partial(prepare_model, weights=weights)
-    readers = _open_readers(config, saved if trained else None)
+    readers = _open_readers(config, saved if trained else None, model.inherited_reader(saved))
     if not readers:
         if not saved.manifest:
             raise config.error(
@@ -202,7 +202,9 @@ def _nearest_built_in(reader_type: str) -> str | None:
     return next((built_in[cls] for cls in READERS.find(reader_type).mro() if cls in built_in), None)
 
 
-def _open_readers(config: Config, trained: SavedModel | None) -> dict[str, Reader]:
+def _open_readers(
+    config: Config, trained: SavedModel | None, inherited: dict[str, Any] | None
+) -> dict[str, Reader]:
     phases = config.phases()
     described = trained is not None and trained.manifest is not None
     # Without training, its data may still name the classes or lend rows to check an export on.
@@ -210,7 +212,7 @@ def _open_readers(config: Config, trained: SavedModel | None) -> dict[str, Reade
     if wanted and "train" not in phases and config.get("dataset_reader.train_reader"):
         phases = ["train", *phases]
     readers: dict[str, Reader] = {}
-    settings = trained.described.reader if trained else None
+    settings = trained.described.reader if trained else inherited
     for phase in phases:
         options = config.reader(f"{phase}_reader", settings)
         readers[phase] = READERS.find(options.type)(options, f"{phase}_reader")

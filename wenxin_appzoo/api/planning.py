@@ -20,7 +20,7 @@ from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import FP32, GB, Kernels, Setup, Workload
 
 _MOST_DEVICES = 1 << 20
-_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3}
+_SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3, "EmbeddingReader": 2}
 _ACCELERATORS = ("gpu", "xpu", "npu")
 
 
@@ -40,7 +40,9 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
     is_described = saved.manifest or saved.base
     trained = saved.described if is_described and _trained_weights(config) else None
     model = config.model(trained.model if trained else None).validate(config, saved, bool(trained))
-    reader = config.reader("train_reader", trained.reader if trained else None)
+    reader = config.reader(
+        "train_reader", trained.reader if trained else model.inherited_reader(saved)
+    )
     network, device = model.configure_network(saved.network), device or _device(config)
     if model.add_tokens and not trained:  # At most: only the tokenizer knows of spare rows.
         network = network.resized(network.vocab_size + len(model.add_tokens))
@@ -56,7 +58,7 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         head_sizes=tuple(model.head_sizes(network)),
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
-        sequences=_SEQUENCES.get(model.reader_type, 1),
+        sequences=_SEQUENCES.get(model.reader_type, 1) + getattr(reader.config, "max_negatives", 0),
         in_tokens=reader.config.in_tokens,
         packing=getattr(reader.config, "packing", False),
         device=device,

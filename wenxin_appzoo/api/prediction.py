@@ -93,13 +93,14 @@ def load_items(config: Config, prediction: Prediction) -> Examples:
     """The rows to predict, unless `infer` must refuse them. `wenxin check` does the same."""
     check_output(config, prediction.options)
     prediction.assets.require_fit(examples := prediction.reader.load(prediction.assets))
-    require_writable(Path(prediction.options.output_path), prediction.reader)
+    options = prediction.options
+    require_writable(Path(options.output_path), prediction.reader, options.own_suffixes)
     return examples
 
 
 def check_output(config: Config, options: Any = InferenceOptions) -> None:
     output = Path(config.get("inference.output_path") or options.output_path)
-    _check_path(config, "inference.output_path", output)
+    _check_path(config, "inference.output_path", output, options.own_suffixes)
     if is_taken(output, config.own_files()):
         message = "is a folder or an input, or belongs to a run. Name a new file."
         raise config.error("inference.output_path", message)
@@ -109,14 +110,14 @@ def check_output(config: Config, options: Any = InferenceOptions) -> None:
             raise config.error("inference.output_server_path", "is an input. Name a new file.")
 
 
-def _check_path(config: Config, key: str, path: Path) -> None:
+def _check_path(config: Config, key: str, path: Path, own: tuple[str, ...] = ()) -> None:
     if len(os.fsencode(path.name)) > _LONGEST_NAME:
         raise config.error(key, f"has a name of more than {_LONGEST_NAME} bytes. Shorten it.")
     if why := why_unwritable(path.parent):
         raise config.error(key, f"{why} Choose another place.")
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise config.error(key, "is a device or a pipe, which would be replaced. Name a file.")
-    require_writable(path)
+    require_writable(path, own=own)
 
 
 def find_trained(name: str, *, to_run: bool, weights: bool = True) -> SavedModel:

@@ -41,7 +41,7 @@ def quantize(request: Request) -> dict[str, Any]:
     from wenxin_appzoo.inference.runtimes import open_runtime
 
     result: dict[str, Any] = {"path": str(request.to), "method": request.method}
-    metric, maximized, score = _scorer(saved, assets, bool(rows.scored))
+    metric, maximized, score = _scorer(saved, assets, rows.scored)
     if rows.scored:
         runtime = open_runtime(saved, assets, default_threads(), "eager")
         result |= {"metric": metric, **rows.counts, "before": score(runtime, rows.scored)}
@@ -118,18 +118,17 @@ def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) 
 
 
 def _scorer(
-    saved: SavedModel, assets: Assets, needed: bool
+    saved: SavedModel, assets: Assets, rows: Examples | None
 ) -> tuple[str, bool, Callable[[Any, Examples], float]]:
     """The metric, whether a higher one is better, and how to find it."""
     from wenxin_appzoo.inference import scoring
     from wenxin_appzoo.models.loading import without_weights
 
-    if saved.generates or not needed:
+    if saved.generates or not rows:
         return "perplexity", False, scoring.perplexity
     judge = without_weights(saved, assets)
-    if judge.best_metric == "loss":
+    if (metric := judge.best_metric_on(rows)) == "loss":
         raise UserError("This Model has no best_metric to compare. Give it one, or drop --data.")
-    metric = judge.best_metric
     return metric, judge.maximizes(metric), partial(scoring.task_score, judge=judge)
 
 

@@ -42,6 +42,8 @@ def report_results(trainer: "Trainer", inputs: Inputs, place: Path | None) -> di
         **{key: max(peak[key] for peak in peaks) for key in peaks[0]},
         **state.scores,
     }
+    if state.start_scores:
+        summary["start"] = state.start_scores
     if state.best_step is not None:
         summary["best"] = {"step": state.best_step, trainer.best_metric: state.best_score}
         summary["greater_is_better"] = trainer.greater_is_better
@@ -64,7 +66,20 @@ def report_results(trainer: "Trainer", inputs: Inputs, place: Path | None) -> di
     for each in reversed(results):
         for line in each.lines(is_best=each is best):
             log.info(line)
+    _compare_with_start(trainer)
     return summary
+
+
+def _compare_with_start(trainer: "Trainer") -> None:
+    state, metric = trainer.state, trainer.best_metric
+    if state.best_score is None or metric not in state.start_scores.get("dev", {}):
+        return
+    before, after = state.start_scores["dev"][metric], state.best_score
+    said = f"The dev {metric} was {before:.4g} before training, and is {after:.4g} at its best"
+    if after != before and (after > before) == trainer.greater_is_better:
+        log.info(f"{said}.")
+    else:
+        log.warning(f"{said}: training did not improve it.")
 
 
 def _of_best(trainer: "Trainer") -> Results | None:

@@ -15,6 +15,7 @@ from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.pieces import INDEX_SUFFIX, open_saved
 from wenxin_appzoo.checkpoints.quantized import QuantizedFiles
+from wenxin_appzoo.checkpoints.sentence_transformers import dense_tensors
 from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, read_tensor
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
@@ -50,7 +51,7 @@ class SavedModel:
     @property
     def described(self) -> Manifest:
         """Its manifest, or for another tool's model the one that its network suggests."""
-        if known := self.manifest or self.recognized:
+        if known := self._known:
             return known
         model, reader, inference = self.network.usual_task(self.stated)
         return Manifest(
@@ -63,7 +64,10 @@ class SavedModel:
 
     @cached_property
     def recognized(self) -> Manifest | None:
-        """Of another tool's model, if a Model's options know it for one of their own."""
+        """Of another tool's model, if a Model's options know it for one of their own.
+
+        Raises UserError if it cannot be run as it was trained.
+        """
         if self.manifest or self.stated_config:
             return None
         kinds = (it for it in map(MODELS.options_of, MODELS.names) if "recognize" in vars(it))
@@ -72,8 +76,7 @@ class SavedModel:
 
     @property
     def generates(self) -> bool:
-        known = self.manifest or self.recognized
-        stated = known.generates if known else None
+        stated = self._known.generates if self._known else None
         return self.network.can_generate if stated is None else stated
 
     @property
@@ -103,6 +106,11 @@ class SavedModel:
         return self.folder
 
     @property
+    def modules_folder(self) -> Path:
+        """Where the files of sentence-transformers would be."""
+        return self.folder
+
+    @property
     def has_our_names(self) -> bool:
         return self.manifest is not None and self.manifest.format in _WITH_OUR_NAMES
 
@@ -129,7 +137,7 @@ class SavedModel:
     @cached_property
     def labels(self) -> Labels:
         """The classes that the weights were trained for, if any."""
-        if known := self.manifest or self.recognized:
+        if known := self._known:
             return Labels(tuple(known.labels))
         if not self.has_head("SequenceClassification", "TokenClassification"):
             return Labels(())
@@ -208,7 +216,9 @@ class SavedModel:
             return open_tensors(self.folder / ADAPTER_FILE)
         if (self.folder / f"model{INDEX_SUFFIX}").is_file():
             return open_saved(self.folder / WEIGHTS_FILE)
-        return open_tensors(self.weights or self.folder)
+        tensors = open_tensors(self.weights or self.folder)
+        dense = None if self.has_our_names else self._known and self._known.model.get("dense")
+        return tensors | dense_tensors(self.folder) if dense else tensors
 
     def read(self, name: str, network: Network) -> np.ndarray:
         """One of the network's tensors, in the type that it is stored in."""
@@ -217,6 +227,13 @@ class SavedModel:
 
     def described_by(self, config_path: Path | None) -> "SavedModel":
         return replace(self, stated_config=config_path) if config_path else self
+
+    @cached_property
+    def _known(self) -> Manifest | None:
+        try:
+            return self.manifest or self.recognized
+        except UserError:  # Its network may still be the start of another task.
+            return None
 
     @cached_property
     def stated(self) -> dict[str, Any]:

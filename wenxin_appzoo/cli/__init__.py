@@ -20,6 +20,7 @@ _COMMANDS = {
     "train": "train, evaluate and export as a config says",
     "sweep": "hyperparameter grid search, with optional cross-validation",
     "audit": "find likely wrong labels, duplicates, and rows shared between splits",
+    "mine": "find hard negatives for training an embedding model or a reranker",
     "eval": "evaluate a trained model on the dev and test data",
     "infer": "predict a file of rows",
     "chat": "chat with a language model",

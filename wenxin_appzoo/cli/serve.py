@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with OpenAI's routes or /v1/classify, /v1/tag or /v1/extract."""
+"""Serve a model over HTTP, with OpenAI's routes or those of its task, such as /v1/classify."""
 
 import argparse
 import os

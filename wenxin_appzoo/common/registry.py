@@ -164,6 +164,7 @@ def _built_in(module: str, name: str, options: str = "", home: str = "") -> _Bui
     )
 
 
+_OF_QUERIES, _OF_RETRIEVAL = "data.retrieval.options", "models.retrieval.options"
 READERS = Registry(
     "Reader",
     default="ClassificationReader",
@@ -172,6 +173,8 @@ READERS = Registry(
     PairReader=_built_in("data.matching", "PairReader"),
     TowerReader=_built_in("data.matching", "TowerReader"),
     RankingReader=_built_in("data.matching", "RankingReader"),
+    EmbeddingReader=_built_in("data.retrieval.readers", "EmbeddingReader", home=_OF_QUERIES),
+    RerankerReader=_built_in("data.retrieval.readers", "RerankerReader", home=_OF_QUERIES),
     TaggingReader=_built_in("data.spans.tagging", "TaggingReader"),
     ExtractionReader=_built_in("data.spans.extraction", "ExtractionReader"),
     SftReader=_built_in("data.conversations.readers", "SftReader"),
@@ -200,6 +203,8 @@ MODELS = Registry(
     TowerMatching=_built_in("models.matching", "TowerMatching"),
     Ranking=_built_in("models.matching", "Ranking"),
     BagOfWordsRanking=_built_in("models.words", "BagOfWordsRanking"),
+    Embedding=_built_in("models.retrieval.embedding", "Embedding", home=_OF_RETRIEVAL),
+    Reranker=_built_in("models.retrieval.reranker", "Reranker", home=_OF_RETRIEVAL),
     Tagging=_built_in("models.tagging", "Tagging"),
     Extraction=_built_in("models.extraction", "Extraction"),
     Sft=_built_in("models.language", "Sft"),
@@ -234,6 +239,8 @@ INFERENCES = Registry(
     ClassificationInference=_built_in("inference.classification", "ClassificationInference"),
     MultiLabelInference=_built_in("inference.classification", "MultiLabelInference"),
     SimilarityInference=_built_in("inference.classification", "SimilarityInference"),
+    EmbeddingInference=_built_in("inference.retrieval", "EmbeddingInference"),
+    RerankerInference=_built_in("inference.retrieval", "RerankerInference"),
     TaggingInference=_built_in("inference.spans", "TaggingInference"),
     ExtractionInference=_built_in("inference.spans", "ExtractionInference"),
     GenerationInference=_built_in("inference.generation.inference", "GenerationInference"),

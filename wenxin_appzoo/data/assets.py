@@ -28,7 +28,7 @@ class Assets:
     images: ImageSettings | None = None  # For a vision-language model.
 
     def require_fit(self, examples: Examples) -> None:
-        if not self.takes_pairs and examples["token_type_ids"].any():
+        if not self.takes_pairs and (examples["token_type_ids"] > 0).any():
             raise UserError("This model has one segment embedding, so it takes no pairs of texts.")
 
     def thinking(self, enabled: bool | None) -> "Assets":

@@ -403,7 +403,7 @@ BATCHING_KEYS = ("batch_size", "in_tokens", "epoch", "shuffle", "packing", "rows
 LOCAL_KEYS = {
     *("data_path", "encoding", "header", "columns", "tags", "skip_bad_rows", "overflow"),
     *("delimiter", "sheet", "skip_lines", "fold", "validation_split", "split", "document"),
-    *("offset_unit", "inclusive_end"),
+    *("offset_unit", "inclusive_end", "corpus_path", "max_negatives"),
     *BATCHING_KEYS,
     *("vocab_path", "do_lower_case", "split_char", "unk_token", "spm_model_file"),
     *("label_map", "chat_template", "enable_thinking", "default_system"),

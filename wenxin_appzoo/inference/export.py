@@ -27,7 +27,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import image_refs_of
-from wenxin_appzoo.inference.formats import TENSOR_FORMATS
+from wenxin_appzoo.inference.formats import TENSOR_FORMATS, written_as
 from wenxin_appzoo.inference.graph import write_graph, write_onnx
 from wenxin_appzoo.inference.layouts import write_layout, write_peft
 from wenxin_appzoo.inference.options import SHARD_GB
@@ -73,7 +73,8 @@ def export_model(
     This uses `model` up: its memory is freed before the export is opened to check it.
     `judge` then gets the export, and may still refuse it.
     """
-    format, manifest = manifest.format, replace(manifest, generates=model.generates)
+    format = written_as(manifest.format)
+    manifest = replace(manifest, format=format, generates=model.generates)
     _prepare(model, format)
     rounds_activations = format == "quantized" and model.ranges
     tolerance = ROUNDED_TOLERANCE if rounds_activations else tolerance_of(model)
@@ -226,5 +227,5 @@ def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float, dtyp
     elif manifest.format == "onnx":
         write_onnx(model, folder / ONNX_FILE)
     elif manifest.format not in ("paddle", "quantized"):
-        write_layout(model, folder, manifest.format, int(shard_gb * 1e9), dtype)
+        write_layout(model, folder, manifest, int(shard_gb * 1e9), dtype)
     return manifest

@@ -13,11 +13,16 @@ from wenxin_appzoo.networks.base import Network
 TENSOR_FORMATS = ("huggingface", "ernie-paddle", "peft")
 
 
+def written_as(format: str) -> str:
+    """A folder of sentence-transformers is Hugging Face's, with the files that its Model adds."""
+    return "huggingface" if format == "sentence-transformers" else format
+
+
 def why_not_in(dtype: str, format: str) -> str | None:
     """Why a format cannot be written in the type that `--dtype` names, if it cannot."""
     if format == "quantized" and dtype != "auto":
         return "A quantized export has types of its own. Drop --dtype, or add --format huggingface."
-    if format not in TENSOR_FORMATS and dtype not in ("auto", "fp32"):
+    if written_as(format) not in TENSOR_FORMATS and dtype not in ("auto", "fp32"):
         return (
             f"The format {format} is a static graph in fp32, since a CPU runs none in {dtype}. "
             "Drop --dtype, or add --format huggingface."
@@ -34,6 +39,9 @@ def why_not_exportable(
 ) -> str | None:
     """Why a model cannot be exported so, if it cannot. `base` is what its adapters are for."""
     options = MODELS.options_of(model["type"])
+    if format == "sentence-transformers" and not options.in_sentence_transformers:
+        return f"A {model['type']} is no Embedding or Reranker. Export as huggingface or paddle."
+    format = written_as(format)
     if format == "quantized" and (base or not model.get("quantization")):
         return "Only a run under fp8 or int8 exports as quantized. Use `wenxin quantize`."
     if format == "onnx" and generates:

@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -33,6 +33,7 @@ from wenxin_appzoo.inference.probes import (
 from wenxin_appzoo.inference.runtimes import open_runtime, quantized_runtime
 from wenxin_appzoo.inference.tables import write_table
 
+T = TypeVar("T")
 _TENSORRT_TOKENS = 2048  # Where the reader sets no limit.
 
 
@@ -83,14 +84,21 @@ class Inference(Registrable):
     @explained("while predicting", TO_PREDICT)
     def run(self, examples: Examples, show_bar: bool = False) -> list[dict[str, Any]]:
         """Rows are batched by length, and come back in their own order."""
-        self.assets.require_fit(examples)
         predictions: dict[int, dict[str, Any]] = {}
+        for rows, found in self.each_batch(examples, self.interpret_batch, show_bar):
+            predictions.update(zip(rows.tolist(), found, strict=True))
+        return [predictions[row] for row in range(len(examples))]
+
+    def each_batch(
+        self, examples: Examples, use: Callable[[np.ndarray, Examples], T], show_bar: bool = False
+    ) -> Iterator[tuple[np.ndarray, T]]:
+        """Its rows, and what `use` makes of its outputs."""
+        self.assets.require_fit(examples)
         for rows in tqdm(self.batches(examples), unit="batch", disable=None if show_bar else True):
             batch = examples.take(rows)
             with turn(self._paddle_device):
-                found = self.interpret_batch(self.runtime(batch), batch)
-            predictions.update(zip(rows.tolist(), found, strict=True))
-        return [predictions[row] for row in range(len(examples))]
+                found = use(self.runtime(batch), batch)
+            yield rows, found
 
     def batches(self, examples: Examples) -> list[np.ndarray]:
         batches = batches_by_length(examples.lengths, self.reader.options.config)

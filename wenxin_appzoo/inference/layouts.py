@@ -9,6 +9,7 @@ import numpy as np
 from wenxin_appzoo.adapters.adapter import adapters_of, peft_names
 from wenxin_appzoo.adapters.options import vocabulary_modules
 from wenxin_appzoo.checkpoints.description import with_dtype
+from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.param_state import stored_source_of
 from wenxin_appzoo.checkpoints.peft.changes import PREFIX
 from wenxin_appzoo.checkpoints.peft.config import CONFIG_FILE
@@ -25,16 +26,20 @@ from wenxin_appzoo.models_hub.snapshots import DEFAULT_HUB
 from wenxin_appzoo.networks.decoder import EMBEDDING, HEAD
 
 
-def write_layout(model: Model, folder: Path, format: str, shard_bytes: int, dtype: str) -> None:
+def write_layout(
+    model: Model, folder: Path, manifest: Manifest, shard_bytes: int, dtype: str
+) -> None:
     """Sharded safetensors and `config.json`, as `huggingface` or `ernie-paddle`."""
     network: Any = model.config
+    format, apart = manifest.format, model.write_modules(folder, manifest)
+    state = {name: it for name, it in model.state_dict().items() if name not in apart}
     with streamed(model):  # A user's Model may state some of its weights there.
         config = model.huggingface_config()
     naming, prefix = network.export_naming(format, model.per_token)
     if format == "ernie-paddle":
         config = network.for_paddle()
         network.name_paddle_tokenizer(folder)
-    head = [name for name in model.state_dict() if not name.startswith("network.")]
+    head = [name for name in state if not name.startswith("network.")]
     kind = " or ".join(config.get("architectures", ()))
     if ignored := [name for name in head if "CausalLM" in kind or not naming.find(name, prefix)]:
         log.warning(
@@ -43,7 +48,7 @@ def write_layout(model: Model, folder: Path, format: str, shard_bytes: int, dtyp
         )
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in model.state_dict().items():
+        for name, tensor in state.items():
             yield from renamed({name: stored_source_of(tensor)()}, naming, prefix).items()
 
     stated = HALF_TYPES.get(dtype, "float32")

@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
-from wenxin_appzoo.common.config.options import TypedOptions, option
+from wenxin_appzoo.common.config.options import TypedOptions, build, option
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import INFERENCES
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.output_files import is_taken, require_writable
+from wenxin_appzoo.models.retrieval.options import EmbeddingOptions
 from wenxin_appzoo.networks.params import WeightType
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from wenxin_appzoo.data.labels import Labels
     from wenxin_appzoo.data.reader import Reader
 
-ExportFormat = Literal["paddle", "huggingface", "ernie-paddle", "onnx", "peft", "quantized"]
+ExportFormat = Literal[
+    "paddle", "huggingface", "sentence-transformers", "ernie-paddle", "onnx", "peft", "quantized"
+]
 EXPORT_FORMATS = get_args(ExportFormat)
 SHARD_GB = 5.0
 NEEDS_NETWORK = (
@@ -37,6 +40,7 @@ def missing_for_onnx(package: str | None) -> str:
 class InferenceOptions(TypedOptions):
     registry = INFERENCES
     generates: ClassVar[bool | None] = None  # Whether its Model must; None for either.
+    own_suffixes: ClassVar[tuple[str, ...]] = ()  # Of files that only its own `write` makes.
 
     inference_model_path: str | None = option(
         None,
@@ -200,6 +204,33 @@ def stated(options: Any, key: str) -> Any:
 
 
 MultiLabelInferenceOptions = SimilarityInferenceOptions = ThresholdOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankerInferenceOptions(InferenceOptions):
+    generates = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingInferenceOptions(InferenceOptions):
+    generates, own_suffixes = False, (".npy",)
+
+    dimensions: int | None = option(
+        None, "Shorten each vector to this size, as a Matryoshka model allows.", minimum=1
+    )
+
+    def validate(self, saved: "SavedModel", assets: "Assets", reader: "Reader") -> None:
+        if (self.dimensions or 0) > (size := vector_size(saved)):
+            raise UserError(f"inference.dimensions is {self.dimensions}, but at most {size} fit.")
+        if self.layout and self.output_path.lower().endswith(".npy"):
+            raise UserError("A .npy file holds only vectors. Remove inference.layout.")
+        super().validate(saved, assets, reader)
+
+
+def vector_size(saved: "SavedModel") -> int:
+    """Of an embedding model, whose class may be a user's that is not here."""
+    keys = {key: saved.described.model[key] for key in ("pooling", "dense", "truncate_dim")}
+    return build(EmbeddingOptions, keys | {"type": "Embedding"}).vector_size(saved.network)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def is_text_file(path: Path, layout: str | None) -> bool:
 
 def repeats_rows(path: Path, layout: str | None) -> bool:
     """Otherwise only its place pairs a prediction with its row."""
-    return is_table(path, layout) or path.suffix.lower() not in (".jsonl", ".json")
+    return is_table(path, layout) or path.suffix.lower() not in (".jsonl", ".json", ".npy")
 
 
 def is_taken(path: Path, others: Iterable[str | Path]) -> bool:
@@ -44,10 +44,13 @@ def is_taken(path: Path, others: Iterable[str | Path]) -> bool:
     return path.is_dir() or path in taken or path.parent in taken or belongs_to_run(path)
 
 
-def require_writable(path: Path, reader: Reader | None = None) -> None:
-    """Refuse a format that is not written, or with `reader`, one that cannot hold its rows."""
+def require_writable(path: Path, reader: Reader | None = None, own: Collection[str] = ()) -> None:
+    """Refuse a format that is not written, or with `reader`, one that cannot hold its rows.
+
+    `own` are the suffixes that the Inference writes by itself.
+    """
     suffix = path.suffix.lower()
-    if other := _NOT_WRITTEN.get(suffix):
+    if suffix not in own and (other := _NOT_WRITTEN.get(suffix)):
         raise UserError(f"{path}: {suffix} files are not written. End the name with {other}.")
     if suffix == ".parquet" and not find_spec("pyarrow"):
         raise UserError(

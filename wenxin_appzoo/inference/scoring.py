@@ -15,12 +15,13 @@ from wenxin_appzoo.models.model import Model
 
 
 def task_score(runtime: Runtime, rows: Examples, judge: Model) -> float:
-    """The `best_metric` of `judge`, which needs no weights for this."""
+    """The best metric of `judge`, which needs no weights for this."""
+    judge.eval()
     batches = batches_by_length(rows.lengths, ReaderConfig(data_path="", batch_size=16))
     taken = (rows.take(batch) for batch in tqdm(batches, unit="batch", disable=None))
     seen = [judge.observe(paddle.to_tensor(runtime(batch)), batch) for batch in taken]
     joined = {key: np.concatenate([each[key] for each in seen]) for key in seen[0]}
-    return judge.metrics(joined)[judge.best_metric]
+    return judge.metrics(joined)[judge.best_metric_on(rows)]
 
 
 def perplexity(decoder: EagerDecoder, rows: Examples) -> float:

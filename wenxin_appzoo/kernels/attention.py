@@ -68,6 +68,15 @@ class Packed:
     def first(self, hidden: Tensor) -> Tensor:
         return paddle.gather(hidden, self._starts)
 
+    def by_row(self, hidden: Tensor) -> Tensor:
+        """Padded to `[rows, longest, width]` with values that only `mask` tells from real ones."""
+        places = self.bounds[:-1, None] + np.arange(self.lengths.max()) * self._is_real
+        return paddle.gather(hidden, paddle.to_tensor(places.ravel())).reshape([*places.shape, -1])
+
+    @property
+    def mask(self) -> Tensor:
+        return paddle.to_tensor(self._is_real)
+
     def attend(self, qkv: Tensor, heads: Heads, dropout: float, first_only: bool) -> Tensor:
         if runs_natively(qkv):
             bounds, forks = self.bounds.tolist(), [0] * len(self.lengths)
@@ -106,6 +115,10 @@ class Packed:
         # The scores of a text are worth keeping. Those of an image would take tens of gigabytes.
         keep_scores = first_only or self.lengths.max() <= plain_attention.QUERIES_AT_ONCE
         return self._plain[heads, first_only](qkv, dropout, keep_scores)
+
+    @cached_property
+    def _is_real(self) -> np.ndarray:
+        return np.arange(self.lengths.max()) < self.lengths[:, None]
 
     @cached_property
     def _starts(self) -> Tensor:

@@ -14,6 +14,7 @@ from wenxin_appzoo.models.classification import Classification, Classifier, pool
 from wenxin_appzoo.models.metrics import auc, best_threshold
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import MatchingOptions, RankingOptions, TowerMatchingOptions
+from wenxin_appzoo.models.pooling import Pooling
 from wenxin_appzoo.models.probabilities import USUAL_THRESHOLD, can_fit_threshold
 from wenxin_appzoo.networks.encoder import EncoderNetwork
 from wenxin_appzoo.networks.layers.basic import Dropout, linear
@@ -52,13 +53,14 @@ class TowerMatching(Matcher):
         self, options: TowerMatchingOptions, config: EncoderNetwork, assets: Assets
     ) -> None:
         super().__init__(options, config, assets)
-        width, std = config.output_size, config.initializer_range
-        self.pooler, self.dropout = linear(width, width, std), Dropout(config.classifier_dropout)
+        width, std = options.pooled_size(config.output_size), config.initializer_range
+        _add_pooling(self)
+        self.dropout = Dropout(config.classifier_dropout)
         self.comparer = linear(4 * width, options.hid_dim, std)
         self.classifier = linear(options.hid_dim, len(assets.labels), std)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        pooled = pooled_states(self, tokens)
+        pooled = _vectors(self, tokens)
         a, b = pooled.reshape([-1, 2 * pooled.shape[-1]]).chunk(2, axis=1)
         features = self.dropout(paddle.concat([a, b, (a - b).abs(), a * b], axis=1))
         return self.classifier(paddle.tanh(self.comparer(features)))
@@ -138,10 +140,24 @@ class Ranking(Ranker):
 
     def __init__(self, options: RankingOptions, config: EncoderNetwork, assets: Assets) -> None:
         super().__init__(options, config, assets)
-        self.pooler = linear(config.output_size, config.output_size, config.initializer_range)
+        _add_pooling(self)
 
     def vectors(self, tokens: Tokens) -> Tensor:
-        return pooled_states(self, tokens)
+        return _vectors(self, tokens)
+
+
+def _add_pooling(model: Model) -> None:
+    config: Any = model.config
+    if model.options.pooling:
+        model.pooling = Pooling(model.options, config)
+    else:
+        model.pooler = linear(config.output_size, config.output_size, config.initializer_range)
+
+
+def _vectors(model: Model, tokens: Tokens) -> Tensor:
+    if model.options.pooling:
+        return model.pooling(model.network, tokens)
+    return pooled_states(model, tokens)
 
 
 def _pairs(scores: np.ndarray, rows: Examples) -> dict[str, np.ndarray]:

@@ -6,8 +6,11 @@ from functools import singledispatch
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.labels import Labels
+from wenxin_appzoo.data.retrieval.rows import is_scored
+from wenxin_appzoo.evaluation import retrieval
 from wenxin_appzoo.models import options as built_in
 from wenxin_appzoo.models.probabilities import CALIBRATION_SCORES
+from wenxin_appzoo.models.retrieval.options import RetrievalOptions
 from wenxin_appzoo.networks.base import Network
 
 _SCORES = ["precision", "recall", "f1"]
@@ -52,6 +55,11 @@ def _(options: object, labels: Labels, dev: Examples) -> list[str]:
 def _(options: object, labels: Labels, dev: Examples) -> list[str]:
     of_triples = ["ordered"] * ("label" not in dev.names)
     return ["auc", "acc", "best_threshold", "acc_at_best_threshold", *of_triples]
+
+
+@_own.register
+def _(options: RetrievalOptions, labels: Labels, dev: Examples) -> list[str]:
+    return ["spearman", "pearson"] if is_scored(dev) else list(retrieval.SCORES)
 
 
 @_own.register

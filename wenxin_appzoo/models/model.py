@@ -1,8 +1,9 @@
 """A Model is a network, a head, a loss and metrics. It knows nothing of optimizers or ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -39,6 +40,8 @@ class Model(nn.Layer, Registrable):
     label_layers: ClassVar[tuple[str, ...]] = ()  # These start afresh when the classes change.
     per_token: ClassVar[bool] = False
     sequences: ClassVar[int] = 1
+    compares_rows: ClassVar[bool] = False  # Then `loss` gets a whole update, from all ranks.
+    evaluates_at_start: ClassVar[bool] = False  # As its pretrained weights can do the task.
 
     def __init__(self, options: ModelOptions, config: Network, assets: Assets) -> None:
         super().__init__()
@@ -112,6 +115,10 @@ class Model(nn.Layer, Registrable):
         """The scores whose 95% intervals have a closed form."""
         return {}
 
+    def best_metric_on(self, dev: Examples) -> str:
+        """For a Model whose metrics depend on the kind of its rows."""
+        return self.best_metric
+
     def maximizes(self, metric: str) -> bool:
         """Whether a higher score is the better one."""
         for declared in (vars(kind).get("greater_is_better", {}) for kind in type(self).__mro__):
@@ -131,6 +138,10 @@ class Model(nn.Layer, Registrable):
             f"`transformers` has no class for the model type '{self.options.type}'. Export as "
             "paddle or onnx."
         )
+
+    def write_modules(self, folder: Path, manifest: Manifest) -> Collection[str]:
+        """Further files of a `huggingface` export. Returns the names of the tensors in them."""
+        return ()
 
     def labelled_config(self, head: str, names: Sequence[str] = ()) -> dict[str, Any]:
         """`huggingface_config` under that head of `transformers`, for `names` or the classes."""

@@ -31,15 +31,17 @@ class ModelOptions(TypedOptions):
     """They also say all that must be known of a Model before Paddle loads."""
 
     registry = MODELS
-    network_kind: ClassVar[str] = "encoder"
+    network_kind: ClassVar[str | tuple[str, ...]] = "encoder"
     generates: ClassVar[bool] = False
     lm_head: ClassVar[bool] = True  # False builds a decoder without the head for its vocabulary.
     learns_replies: ClassVar[bool] = False  # And with them the chat template's end token.
     needs_weights: ClassVar[bool] = True
     reader_type: ClassVar[str] = "ClassificationReader"
+    inference_type: ClassVar[str | None] = None  # Its Model's, where `check` must know that.
     several_labels: ClassVar[bool] = False
     choices: ClassVar[Choices | None] = None  # For `wenxin audit`, if `predict` gives logits.
     in_transformers: ClassVar[bool] = True  # False if it is known to have no class there.
+    in_sentence_transformers: ClassVar[bool] = False
     # These describe one run, and so do not travel with a trained model.
     local_keys: ClassVar[tuple[str, ...]] = ("pretrained", "config_path", "dropout", "optimization")
     dev_fit_keys: ClassVar[tuple[str, ...]] = ()  # Flags that ask for the Model's `fit_to_dev`.
@@ -111,6 +113,10 @@ class ModelOptions(TypedOptions):
         changed = (it.name for it in fields(self) if it.name in unread and _is_changed(self, it))
         config.note_unused({f"model.{key}": self.family_keys[key] for key in changed})
         return options
+
+    def inherited_reader(self, saved: SavedModel) -> dict[str, Any] | None:
+        """Settings of the readers that `pretrained` brings along, such as its prompts."""
+        return None
 
     def extra_readers(self, config: RunConfig, train: Reader) -> dict[str, Reader]:
         """Of data that the Model's own keys name."""

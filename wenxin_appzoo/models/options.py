@@ -7,6 +7,9 @@ from typing import Any, ClassVar, Literal
 from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.common.config.options import option
 from wenxin_appzoo.common.config.run_config import RunConfig
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader
 from wenxin_appzoo.models import distillation, vocabulary
@@ -15,6 +18,7 @@ from wenxin_appzoo.models.class_weights import ClassWeightOptions
 from wenxin_appzoo.models.distillation import Teacher
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions
 from wenxin_appzoo.models.optimization import Optimization
+from wenxin_appzoo.models.pooling_options import PoolingOptions, inheriting
 from wenxin_appzoo.models.threshold_tuning import ThresholdTuningOptions
 from wenxin_appzoo.networks.base import Network
 
@@ -89,14 +93,30 @@ class MatchingOptions(ClassificationOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TowerMatchingOptions(ClassifierOptions):
+class TowerOptions(PoolingOptions):
+    """Without `pooling`, as in every model of format 1, the vector is that of BERT's pooler."""
+
+    def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
+        own = self
+        if not self.pooling and MODELS.is_built_in(self.type):  # A subclass may use the pooler.
+            try:
+                own = inheriting(self, saved, "pooling", "dense")
+            except UserError as error:
+                raise UserError(f"{error} Or set model.pooling, to use only its network.") from None
+        if own.pooling != self.pooling:
+            log.info(f"The vectors are pooled as in {saved.folder}: {own.pooling}.")
+        return super(TowerOptions, own).validate(config, saved, trained)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerMatchingOptions(TowerOptions, ClassifierOptions):
     reader_type, in_transformers = "TowerReader", False
 
     hid_dim: int = option(128, "The hidden size of the head's first layer.", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankingOptions(ThresholdTuningOptions, LabeledOptions):
+class RankingOptions(TowerOptions, ThresholdTuningOptions, LabeledOptions):
     reader_type, in_transformers = "RankingReader", False
 
     margin: float = option(

@@ -54,6 +54,7 @@ def lacking(folder: Path | None, files: Mapping[str, File], part: Part) -> list[
         names += layout.SETTINGS
         if not holds(layout.FAST_TOKENIZER):  # It stands for the others, so it comes last.
             names += reversed(layout.TOKENIZER_DATA)
+        names += layout.module_files(files, weights=part is Part.MODEL)
     absent = [name for name in names if name in files and not holds(name)]
     if part is Part.MODEL:
         # The best that is begun: it is the one that a reader of the folder would open.

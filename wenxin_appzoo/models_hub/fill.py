@@ -63,7 +63,9 @@ def _arrange(model: Path) -> dict[Path, Path]:
     config = next((name for name in configs if name in files), None)
     weights = next((n for n in (layout.PARAMS, *layout.weights_among(files)) if n in files), "")
     tokenizer = files.intersection(layout.SETTINGS + layout.TOKENIZER_DATA)
-    copies = {Path(name): model / name for name in tokenizer}
+    nested = [path.relative_to(model).as_posix() for path in model.glob("*/*")]
+    modules = layout.module_files([*files, *nested], weights=True)
+    copies = {Path(name): model / name for name in (*tokenizer, *modules)}
     if weights in layout.ADAPTER_WEIGHTS:  # Wenxin has no layout for one, so it keeps PEFT's.
         return copies | {Path(name): model / name for name in (layout.ADAPTER_CONFIG, weights)}
     if not config or not weights or files.isdisjoint(layout.VOCABULARIES):

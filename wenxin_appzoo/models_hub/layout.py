@@ -1,5 +1,6 @@
 """Which files make a model, in Wenxin's layout and in Hugging Face's."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -32,6 +33,9 @@ SETTINGS = (
     "preprocessor_config.json",
     "processor_config.json",
 )
+# Of sentence-transformers, which also has a folder for each of its modules, such as `1_Pooling`.
+MODULES, MODULE_SETTINGS = "modules.json", "sentence_bert_config.json"
+PROMPT_SETTINGS = "config_sentence_transformers.json"
 FAST_TOKENIZER = "tokenizer.json"
 VOCABULARIES = (
     FAST_TOKENIZER,
@@ -54,6 +58,16 @@ def is_adapter(files: Collection[str]) -> bool:
 def weights_among(files: Collection[str]) -> list[str]:
     """Each format's weight file or index of shards, the best first."""
     return [name for name in (ADAPTER_WEIGHTS if is_adapter(files) else WEIGHTS) if name in files]
+
+
+def module_files(files: Collection[str], weights: bool) -> list[str]:
+    """Those of sentence-transformers. Its list comes last, and so is there only with the rest."""
+    folders = {name.partition("/")[0] for name in files if re.match(r"\d+_\w+/", name)}
+    names = [MODULE_SETTINGS, PROMPT_SETTINGS]
+    for folder in sorted(folders):
+        formats = [name for name in WEIGHTS if weights and f"{folder}/{name}" in files]
+        names += [f"{folder}/{name}" for name in (CONFIG, *formats[:1])]
+    return [name for name in (*names, MODULES) if name in files]
 
 
 def files_in(folder: Path) -> set[str]:

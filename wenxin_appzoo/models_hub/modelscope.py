@@ -57,7 +57,7 @@ class ModelScope(Hub):
         branch = revision or _DEFAULT_BRANCH
         with self._explained(revision):
             # Only this call keeps the commit that last changed each file.
-            entries = self._api.legacy.list_repo_files(self.repo, "model", branch, recursive=False)
+            entries = self._api.legacy.list_repo_files(self.repo, "model", branch, recursive=True)
             if not entries:
                 raise self._not_found(revision)
             newest = max(entries, key=lambda entry: entry.get("CommittedDate") or 0)
@@ -77,7 +77,7 @@ class ModelScope(Hub):
         file, folder = listing.files[name], self._folder(listing.commit)
         draft = folder.with_name(f"{folder.name}.partial")
         with self._explained(listing.revision):
-            draft.mkdir(parents=True, exist_ok=True)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             if file.sha256 and (shared := self._shared(listing.revision)):
                 with suppress(OSError):  # The client keeps it only if its checksum is right.
                     (draft / name).hardlink_to(shared / name)
@@ -90,7 +90,7 @@ class ModelScope(Hub):
                 expected_sha256=file.sha256,
                 file_size=file.size,
             )
-            folder.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             return path.replace(folder / name)
 
     def _shared(self, revision: str | None) -> Path | None:

@@ -15,6 +15,7 @@ from wenxin_appzoo.models_hub.catalog import Repository
 from wenxin_appzoo.models_hub.contents import Part, fault_of, lacking, looks_whole
 from wenxin_appzoo.models_hub.failures import NotFound, Unavailable, patiently
 from wenxin_appzoo.models_hub.hub import File, Hub, Listing, Snapshot
+from wenxin_appzoo.models_hub.layout import module_files
 
 # By name, since their clients are slow to import.
 HUBS = {
@@ -32,7 +33,12 @@ def snapshot(source: Repository, part: Part) -> tuple[Path, Repository]:
         return found
     hub = _open(_hubs(source)[0], source)
     with locked(f"{hub.name}:{hub.repo}"):
-        return cached_snapshot(source, part) or _complete(hub, source.revision, part)
+        try:
+            return cached_snapshot(source, part) or _complete(hub, source.revision, part)
+        except Unavailable:
+            if found := _without_modules(hub, source.revision, part):
+                return found
+            raise
 
 
 def cached_snapshot(source: Repository, part: Part) -> tuple[Path, Repository] | None:
@@ -109,12 +115,26 @@ def _complete(hub: Hub, revision: str | None, part: Part) -> tuple[Path, Reposit
                 f"{name} of {hub.repo} came with another size than {hub.endpoint} lists. Run "
                 f"again, {hub.elsewhere}, or give a local folder."
             )
-        folder = patiently(partial(hub.download, listing, name)).parent
+        folder = patiently(partial(hub.download, listing, name)).parents[name.count("/")]
         fetched.add(name)
         if listing.files[name].size is None:  # Some mirrors list none.
             listing.files[name] = File((folder / name).stat().st_size)
             _record(hub, listing)
     return folder, pinned
+
+
+def _without_modules(hub: Hub, revision: str | None, part: Part) -> tuple[Path, Repository] | None:
+    """The first release did not download those of sentence-transformers. Its runs still start."""
+    files = _known_files(hub, held) if (held := hub.cached(revision)) else None
+    if not (held and files) or fault_of(files, part):
+        return None
+    if set(lacking(held.folder, files, part)) - set(module_files(files, weights=True)):
+        return None
+    log.warning(
+        f"{hub.endpoint} is out of reach, and {held.folder} lacks the model's pooling and prompts. "
+        "A classifier needs neither. Vectors will not be this model's until they are downloaded."
+    )
+    return held.folder, Repository(hub.repo, held.commit, hub.name)
 
 
 def _list_files(hub: Hub, revision: str | None, held: Snapshot | None) -> Listing:

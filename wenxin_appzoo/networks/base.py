@@ -46,6 +46,8 @@ class Network(LayerSpec, Registrable):
     bf16_params: ClassVar[tuple[str, ...]] = ()  # In a quantized export.
     in_megatron: ClassVar[bool] = False  # Whether Megatron has its block. Not inherited.
     pooler_activation: ClassVar[str] = "tanh"
+    pooled_token: ClassVar[str | None] = None  # Whose state its `pool` gives: `cls` or `lasttoken`.
+    usual_pooling: ClassVar[str] = "mean"  # For an embedding model that states none.
     static_scales: ClassVar[bool] = True  # Whether its activations can be quantized so.
 
     vocab_size: int
@@ -121,7 +123,8 @@ class Network(LayerSpec, Registrable):
 
     def suits(self, options: Any) -> bool:
         """Whether a Model with these options, or this class of them, can be built on it."""
-        return options.network_kind == self.kind
+        kinds = options.network_kind
+        return self.kind in ([kinds] if isinstance(kinds, str) else kinds)
 
     def is_frozen(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{layer}.") for layer in self.frozen)

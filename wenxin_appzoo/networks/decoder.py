@@ -49,6 +49,7 @@ _TOKENIZER_COMPANIONS = ("tokenizer.model", "added_tokens.json")  # All that ERN
 class DecoderNetwork(Network):
     layer = f"{LAYERS}.decoder:Decoder"
     kind, can_generate, bf16_params = "decoder", True, (EMBEDDING, HEAD)
+    pooled_token = usual_pooling = "lasttoken"
     architecture: ClassVar[str]  # The start of its classes' names in `transformers`.
     defaults: ClassVar[dict[str, Any]] = {}  # For the keys that a config leaves out.
     supported: ClassVar[dict[str, Any]] = {}  # Keys that may have only this value.

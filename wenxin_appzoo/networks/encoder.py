@@ -40,6 +40,7 @@ class EncoderNetwork(Network):
     """The names are those of BERT's `config.json`. A table of 0 rows is left out."""
 
     layer, kind = f"{LAYERS}.encoder:Encoder", "encoder"
+    pooled_token = "cls"
 
     num_attention_heads: int
     intermediate_size: int

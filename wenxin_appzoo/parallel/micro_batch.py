@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from paddle import Tensor
-
 from wenxin_appzoo.data.examples import Examples
 
 
@@ -16,5 +14,5 @@ class MicroBatch:
     """
 
     rows: Examples
-    finish: Callable[[Any], Tensor]
+    finish: Callable[[Any], Any]
     begin: Callable[[], None] = lambda: None

@@ -20,6 +20,11 @@ from wenxin_appzoo.parallel.micro_batch import MicroBatch
 
 def require_stages(model: Any) -> None:
     """A Model with a `run` or layers of its own would silently lose them."""
+    if model.compares_rows:
+        raise UserError(
+            f"trainer.parallel.pp_size: the loss of {model.options.type} compares all the rows of "
+            "an update, which a pipeline cannot wait for. Use tp_size or sharding_stage."
+        )
     overriding = [kind for kind in type(model).__mro__ if "run" in vars(kind)]
     if "inputs" not in vars(overriding[0]) or len(model.parameters()) > len(
         model.network.parameters()

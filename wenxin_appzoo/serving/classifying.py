@@ -8,6 +8,7 @@ from typing import Any
 from wenxin_appzoo.common.device_memory import OutOfDeviceMemory
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.reader import Reader
 from wenxin_appzoo.data.report import DataReport
 from wenxin_appzoo.inference.inference import Inference
 from wenxin_appzoo.serving.engine import Engine, Job
@@ -20,11 +21,18 @@ _ROWS_A_STEP = 8  # Of one request, so that a long one holds no short one up.
 class Texts(Job):
     """One request's texts or pairs, encoded as in training."""
 
-    def __init__(self, model: Inference, items: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model: Inference,
+        items: Sequence[Any],
+        reader: Reader | None = None,
+        param: str = "input",
+    ) -> None:
         self.rows: list[Examples] = []
         self.truncated: list[bool] = []
         self.predictions: list[dict[str, Any]] = []
-        reader = copy(model.reader)  # Other threads encode too, and a reader counts what it cuts.
+        # Other threads encode too, and a reader counts what it cuts.
+        reader = copy(reader or model.reader)
         for index, item in enumerate(items):
             reader.report = DataReport()
             try:
@@ -32,7 +40,7 @@ class Texts(Job):
                 model.assets.require_fit(self.rows[-1])  # Later, it would fail a shared batch.
             except UserError as error:
                 reason = str(error).removeprefix("Item 0: ")
-                raise ApiError(400, f"input[{index}]: {reason}", param="input") from None
+                raise ApiError(400, f"{param}[{index}]: {reason}", param=param) from None
             self.truncated.append(reader.report.truncated > 0)
 
 

@@ -10,6 +10,7 @@ from wenxin_appzoo.serving.errors import ApiError
 
 MAX_MESSAGES = 512
 MAX_TEXTS = 256
+MAX_DOCUMENTS = 2048  # To embed or rerank, as OpenAI allows.
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -87,6 +88,25 @@ class CompletionBody(GenerationBody):
 class ClassifyBody(Body):
     input: str | Annotated[list[str | list[str]], Field(min_length=1, max_length=MAX_TEXTS)]
     top_k: Count | None = None
+
+
+class EmbeddingsBody(Body):
+    input: str | Annotated[list[str | int | list[int]], Field(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    prompt_name: str | None = None  # As Text Embeddings Inference takes it.
+    user: Annotated[str, Field(max_length=256)] | None = None
+
+
+class Document(Strict):
+    text: str
+
+
+class RerankBody(Body):
+    query: str
+    documents: Annotated[list[str | Document], Field(min_length=1, max_length=MAX_DOCUMENTS)]
+    top_n: Count | None = None
+    return_documents: bool = False
 
 
 B = TypeVar("B", bound=Body)

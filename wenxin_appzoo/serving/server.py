@@ -57,9 +57,11 @@ def _open(
         if limits.max_model_len:
             raise UserError("--max-model-len is for language models. This one keeps its own.")
         classifier = prediction.start()
+        from wenxin_appzoo.serving.retrieval import SERVICES
         from wenxin_appzoo.serving.services import ClassificationService
 
-        return ClassificationService(name, classifier, limits)
+        own = (SERVICES[kind] for kind in type(classifier).mro() if kind in SERVICES)
+        return next(own, ClassificationService)(name, classifier, limits)
 
     positions = prediction.assets.max_positions
     if (context := limits.max_model_len or min(positions, USUAL_CONTEXT)) > positions:

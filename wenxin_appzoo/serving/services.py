@@ -2,7 +2,7 @@
 
 import time
 from asyncio import to_thread
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError
@@ -111,6 +111,8 @@ class GenerationService(Service):
 
 
 class ClassificationService(Service):
+    _model: Any
+
     def __init__(self, name: str, model: Inference, limits: Limits) -> None:
         super().__init__(name, ClassificationEngine(model, limits))
         self._model, self._labels = model, getattr(model, "labels", [])
@@ -122,20 +124,23 @@ class ClassificationService(Service):
         if body.top_k and not isinstance(self._model, ProbabilityInference):
             message = "'top_k' is for classifiers. Leave it out."
             raise ApiError(400, message, param="top_k", code="unsupported_parameter")
-        self.engine.require_room(1)
         items = [body.input] if isinstance(body.input, str) else body.input
-        job = await to_thread(Texts, self._model, items)
+        rows, usage = await self._predict(exchange, items)
+        if isinstance(self._model, ProbabilityInference):
+            rows = self._model.with_top_k(rows, body.top_k)
+        listed = {"object": "list", "model": self.name, "labels": self._labels}
+        return listed | {"data": rows, "usage": usage}
+
+    async def _predict(
+        self, exchange: RequestContext, items: Sequence[Any], **reading: Any
+    ) -> tuple[list[Json], Json]:
+        """Each item's prediction, and the tokens that were read."""
+        self.engine.require_room(1)
+        job = await to_thread(Texts, self._model, items, **reading)
         exchange.submit([job])
         tokens = sum(int(row.lengths.sum()) for row in job.rows)
         self.metrics.prompt_tokens.inc(tokens)
         _, predictions = await exchange.result()
-        if isinstance(self._model, ProbabilityInference):
-            predictions = self._model.with_top_k(predictions, body.top_k)
         rows = enumerate(zip(predictions, job.truncated, strict=True))
-        return {
-            "object": "list",
-            "model": self.name,
-            "labels": self._labels,
-            "data": [{"index": index, **row, "truncated": cut} for index, (row, cut) in rows],
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return [{"index": index, **row, "truncated": cut} for index, (row, cut) in rows], usage

@@ -75,6 +75,9 @@ class TrainerOptions(TypedOptions):
         alias="eval_steps",
         minimum=1,
     )
+    eval_on_start: bool | None = option(
+        None, "Also evaluate before the first step. Unset: for an `Embedding` or a `Reranker`."
+    )
     max_eval_batches: int | None = option(
         None, "Score only the rows of this many first batches, over all ranks.", minimum=1
     )

@@ -5,8 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from wenxin_appzoo.data.batching import BatchPlan
+from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.training.options import TrainerOptions
+
+
+def best_metric_of(options: TrainerOptions, model: Model, data: Mapping[str, Examples]) -> str:
+    usual = model.best_metric_on(data["dev"]) if "dev" in data else model.best_metric
+    return options.best_metric or usual
 
 
 def resume_signature(
@@ -15,9 +21,9 @@ def resume_signature(
     plan: BatchPlan,
     steps: int,
     fingerprints: Mapping[str, str],
+    best_metric: str,
 ) -> dict[str, Any]:
     """As JSON, under names that a message can show. `fingerprints` are the data's, by phase."""
-    best_metric = options.best_metric or model.best_metric
     if (greater := options.greater_is_better) is None and options.keep_best:
         greater = "dev" in fingerprints and model.maximizes(best_metric)
     return {

@@ -34,6 +34,7 @@ class State:
     precision: str = "fp32"
     loss_scale: dict[str, Any] | None = None
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # The last, by phase.
+    start_scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # Before the first step.
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # Their states, by type.
 
     @classmethod
@@ -97,6 +98,7 @@ class State:
                 evaluations_since_best=0,
                 provisional=[step for step in self.provisional if step != self.best_step],
                 scores={},
+                start_scores={},
             )
         return replace(self, course=course)
 

@@ -30,6 +30,7 @@ from wenxin_appzoo.parallel.recompute import recompute_blocks
 from wenxin_appzoo.training.accumulator import MetricAccumulator
 from wenxin_appzoo.training.callbacks.callback import announced, start_callbacks
 from wenxin_appzoo.training.evaluations import Evaluations
+from wenxin_appzoo.training.gradient_cache import run_with_gradient_cache
 from wenxin_appzoo.training.job import Job, limit_evaluation
 from wenxin_appzoo.training.loss_scale import LossScale, handle_overflow, warn_of_overflow
 from wenxin_appzoo.training.monitor import Monitor
@@ -39,7 +40,7 @@ from wenxin_appzoo.training.plans import plan_updates, seed_of
 from wenxin_appzoo.training.run_folder import RunFolder
 from wenxin_appzoo.training.saving import OPTIMIZER_FILE, save_checkpoint
 from wenxin_appzoo.training.schedule import learning_rate, schedule_warnings
-from wenxin_appzoo.training.signature import resume_signature
+from wenxin_appzoo.training.signature import best_metric_of, resume_signature
 from wenxin_appzoo.training.state import State
 
 
@@ -52,7 +53,7 @@ class Trainer(Registrable):
         self.model, self.parallel, self.ranks = job.model, job.parallel, job.parallel.ranks
         self.optimization = job.model.options.optimization
         self.precision = job.model.compute_precision
-        self.best_metric = options.best_metric or self.model.best_metric
+        self.best_metric = best_metric_of(options, self.model, job.data)
         self.folder = RunFolder(Path(options.output_path))
         self.state = State(course={}, step=job.manifest.step)
         self._tally = MetricAccumulator(self.model, self.ranks)  # Since the last `train` line.
@@ -65,7 +66,9 @@ class Trainer(Registrable):
         job, options, marks = self.job, self.options, self._evaluations.fingerprints
         rows = job.data["train"], job.batching["train"]
         self.plan, self.total = plan_updates(options, *rows, self.ranks.dp_size)
-        course = resume_signature(options, self.model, self.plan, self.total, marks)
+        course = resume_signature(
+            options, self.model, self.plan, self.total, marks, self.best_metric
+        )
         self.greater_is_better = course["greater_is_better"]
         self.state = State(course)
         self.optimizer = Optimizer(self.model, self.parallel)
@@ -101,6 +104,9 @@ class Trainer(Registrable):
             closing(Monitor(folder, self.callbacks.values(), state.step, self.total)) as monitor,
             held(),
         ):
+            if not state.step and self._evaluates_at_start:
+                self.evaluate(monitor)
+                state.start_scores, state.scores = state.scores, {}
             if state.evaluation_due:
                 self._close_step(monitor, keep=state.step not in state.provisional, resumed=True)
             for epochs, update in self.plan.updates(state.step, self.total):
@@ -125,28 +131,37 @@ class Trainer(Registrable):
         model, data = self.model, self.job.data["train"]
         batches = [data.take(rows) for rows in update]
         scale = self.loss_scale.value if self.loss_scale else 1.0
+        counted, logs = batches, self.ranks.is_logging_rank
+        if model.compares_rows:  # Every replica then finds the whole loss.
+            counted, logs = [Examples.joined(batches)], logs and not self.ranks.dp_rank
 
         def finish(batch: Examples, rows: np.ndarray | None, outputs: Any) -> Tensor:
             terms = model.loss(outputs, batch)
-            if rows is not None and self.ranks.is_logging_rank:
+            if rows is not None and logs:
                 tally.add(terms, outputs, batch, rows)
             weight = 0.0 if rows is None else self.ranks.dp_size * scale  # Replicas average.
-            counts = {name: sum(model.count(name, b) for b in batches) or 1 for name in terms}
+            counts = {name: sum(model.count(name, b) for b in counted) or 1 for name in terms}
             return paddle.add_n([term * (weight / counts[name]) for name, term in terms.items()])
 
         def begin(number: int, batch: Examples, counts: bool) -> None:
             paddle.seed(seed_of(self.options, self.state.step, number, self.ranks.stage))
+            counts &= paddle.is_grad_enabled()
             share = counts * batch.lengths.sum() / sum(b.lengths.sum() for b in batches)
             self._tell("on_batch_begin", batch, float(self.ranks.dp_size * scale * share))
 
         model.train()
         self._tell("on_step_begin", self.state.step)
-        micro_batches = []
-        for number, rows in self.parallel.share(update):
+        shares, micro_batches = self.parallel.share(update), []
+        for number, rows in shares:
             batch = batches[0].take(np.arange(1)) if rows is None else batches[number]
             starting = partial(begin, number, batch, rows is not None)
             micro_batches.append(MicroBatch(batch, partial(finish, batch, rows), starting))
-        self.parallel.run(micro_batches)
+        if model.compares_rows:
+            numbers = [None if rows is None else number for number, rows in shares]
+            whole_loss = partial(finish, counted[0], np.concatenate(update))
+            run_with_gradient_cache(self.parallel, micro_batches, numbers, whole_loss)
+        else:
+            self.parallel.run(micro_batches)
         rate = learning_rate(self.optimization, self.state.step, self.total)
         norm = self.optimizer.step(rate, scale)
         self._tell("on_step_end", self.state.step + 1)
@@ -183,6 +198,11 @@ class Trainer(Registrable):
         if data.fingerprint() not in observed:  # A finished run was resumed.
             self.score(data, self.job.batching[phase])
         return observed.get(data.fingerprint(), {})  # A subclass may score other rows.
+
+    @property
+    def _evaluates_at_start(self) -> bool:
+        stated = self.options.eval_on_start
+        return self.model.evaluates_at_start if stated is None else stated
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():

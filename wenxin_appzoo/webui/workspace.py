@@ -39,6 +39,7 @@ EXAMPLES = {
             "Ranking": "ranking",
             "BagOfWordsRanking": "bag_of_words",
         },
+        "text_retrieval": {"Embedding": "embedding", "Reranker": "reranker"},
         "sequence_labeling": {"Tagging": "entities"},
         "information_extraction": {"Extraction": "relations"},
         "sft": {"Sft": "sft"},

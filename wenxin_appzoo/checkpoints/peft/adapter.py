@@ -16,7 +16,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.tokenizers import Tokenizer, TokenizerChoice, has_tokenizer
-from wenxin_appzoo.models_hub.layout import ADAPTER_WEIGHTS
+from wenxin_appzoo.models_hub.layout import ADAPTER_WEIGHTS, MODULES
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.networks.families import read_network_config
 from wenxin_appzoo.networks.vocabulary import Vocabulary
@@ -109,6 +109,12 @@ class PeftAdapter(SavedModel):
         theirs, processor = self.on.assets_folder, "preprocessor_config.json"
         lacks = (theirs / processor).is_file() and not (self.folder / processor).is_file()
         return self.folder if has_tokenizer(self.folder) and not lacks else theirs
+
+    @property
+    def modules_folder(self) -> Path:
+        if next(self.folder.glob("*_Dense"), None):
+            raise UserError(f"{self.folder} has Dense modules beside its adapter. Merge it first.")
+        return self.folder if (self.folder / MODULES).is_file() else self.on.modules_folder
 
     def tensors(self) -> LazyTensors:
         """Those of its LoRA factors. `changes` has the layers that were trained whole."""

@@ -1,0 +1,1 @@
+"""Queries with their documents, for embedding models and rerankers."""
