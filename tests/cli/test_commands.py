@@ -136,7 +136,7 @@ def test_the_docs_example_adds_a_class_of_each_kind(task):
 def test_the_docs_example_adds_a_task(here, encoder):
     page = (ROOT / "docs/new-task.md").read_text(encoding="utf-8")
     module, config = re.findall(r"```(?:python|json)\n(.*?)```", page, re.DOTALL)
-    write("regression.py", module)
+    write("stars.py", module)
     write("stars.json", config)
     for name, count in (("train", 160), ("dev", 10)):
         write(f"{name}.tsv", [(t, 1 + (y == "good")) for t, y in reviews(count, seed=count)])
@@ -145,7 +145,7 @@ def test_the_docs_example_adds_a_task(here, encoder):
     assert json.loads(done.stdout)["dev"]["mean_error"] < 0.25
     forked("wenxin", "infer", "stars.json")
     assert [round(row["score"]) for row in read("output/stars.jsonl")] == [1, 2] * 5
-    with started("serve", "output/stars", "--imports", "regression") as server:
+    with started("serve", "output/stars", "--imports", "stars") as server:
         answer = server.request("POST", "/v1/classify", json={"input": "天好"}).json()
     assert round(answer["data"][0]["score"]) == 2
 

@@ -8,6 +8,7 @@ import wenxin_appzoo as wenxin
 from tests.support import ENCODER, checkpoint, encoder_weights, read, reviews, write, write_encoder
 from tests.zoo import config_for, fit, rows_seen
 from wenxin_appzoo.api import check
+from wenxin_appzoo.checkpoints.integrity import accept_changes
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.common.errors import UserError
 
@@ -61,6 +62,17 @@ def test_a_score_that_is_no_number_is_a_bad_row(encoder):
     with pytest.raises(UserError, match=r"rows\.tsv:1: .* set config\.header to true"):
         check(config_for("Regression", encoder, "rows.tsv"))
     assert rows_seen(config_for("Regression", encoder, "rows.tsv", header=True))[0].endswith("3")
+
+
+@pytest.mark.parametrize("kind", ["Regression", "Embedding"])
+def test_a_format_1_file_that_names_a_later_built_in_type_is_a_users(encoder, kind):
+    fit("Classification", encoder, write("rows.tsv", reviews(8)))
+    manifest = read(path := checkpoint("run", 1) / "wenxin.json") | {"format_version": 1}
+    del manifest["user_types"]
+    write(path, manifest | {"model": {"type": kind}})
+    accept_changes(path.parent)
+    with pytest.raises(UserError, match=f"a class of your own, '{kind}'"):
+        wenxin.load("run")
 
 
 def test_only_a_config_that_says_regression_is_opened_as_one(here):

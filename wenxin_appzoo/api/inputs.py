@@ -162,10 +162,10 @@ def _open_trained(config: Config, name: str | Path, weights: bool) -> SavedModel
         if config_path:
             log.info(f"model.config_path has no effect: {saved.folder} describes itself.")
         return saved
-    if saved.recognized and not config.get("model.type"):
-        # The config of a fine-tuned model may still name the head that it was pretrained with.
-        pretrains = MODELS.options_of(saved.recognized.model["type"]).pretrains
-        config_path = config_path or (saved.config_path if pretrains else None)
+    is_untyped = saved.config_path and not (config_path or config.get("model.type"))
+    # The config of a fine-tuned model may still name the head that it was pretrained with.
+    if is_untyped and MODELS.options_of(saved.described.model["type"]).pretrains:
+        config_path = saved.config_path
     pretrained = config.get("model.pretrained")
     if pretrained and not config_path and not saved.config_path:  # As with Wenxin's checkpoints.
         config_path = find_model(pretrained, weights=False).config_path

@@ -11,6 +11,7 @@ from wenxin_appzoo.common.config.run_config import RunConfig
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.models.model_options import ModelOptions
+from wenxin_appzoo.models_hub.layout import MODULES
 from wenxin_appzoo.networks.base import Network
 
 
@@ -105,7 +106,7 @@ class MaskedLMOptions(HeadOptions):
 
     @classmethod
     def recognize(cls, saved: SavedModel) -> Manifest | None:
-        is_embedding = (saved.folder / "modules.json").is_file()
+        is_embedding = (saved.modules_folder / MODULES).is_file()
         has_head = saved.has_head("ForMaskedLM", "ForPreTraining", "ForPretraining")
         return cls.manifest_for(saved) if has_head and _ties(saved) and not is_embedding else None
 
