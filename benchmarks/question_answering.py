@@ -1,7 +1,7 @@
 """CMRC 2018 against `transformers`: python -m benchmarks.question_answering DATA FOLDER [SIDE]
 
 DATA is CMRC's trial.json, of which every fifth passage is held out. Both sides start from the same
-saved weights, head included, and train for one epoch on the questions in one order, without
+saved weights, head included, and train on the questions in one order, without
 dropout. SIDE is `ours` or `transformers`, to run only one.
 """
 
@@ -20,7 +20,9 @@ import wenxin_appzoo as wenxin
 from tests.parity.reading_comprehension import best_span, cmrc_scores, positions_of, windows_of
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-RATE, BATCH, LENGTH, OVERLAP, LONGEST = 1e-4, 4, 384, 64, 64
+RATE, BATCH, EPOCHS, LENGTH, OVERLAP, LONGEST = 2e-4, 8, 3, 128, 48, 64
+# So that three epochs fit into minutes on one core. Test passages are whole.
+LAYERS, CHARACTERS = 6, 180
 Rows = list[dict[str, Any]]
 
 
@@ -28,10 +30,23 @@ def splits(path: Path) -> tuple[Rows, Rows]:
     articles = json.loads(path.read_text(encoding="utf-8"))["data"]
     train, test = [], []
     for number, passage in enumerate(it for article in articles for it in article["paragraphs"]):
-        rows = [{"context": passage["context"], **question} for question in passage["qas"]]
+        rows = [
+            {"context": passage["context"], **it} for it in passage["qas"] if it["question"].strip()
+        ]
         (test if number % 5 == 4 else train).extend(rows)
-    random.Random(0).shuffle(train)
-    return train, test
+    rng = random.Random(0)
+    return [
+        shortened(row, rng) for _ in range(EPOCHS) for row in rng.sample(train, len(train))
+    ], test
+
+
+def shortened(row: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+    """With a random stretch of its passage that holds the answer."""
+    (start, end), context = answer_in(row), row["context"]
+    spare = max(CHARACTERS - (end - start), 0)
+    first = max(min(start - rng.randint(0, spare), len(context) - CHARACTERS), 0)
+    answer = {"text": context[start:end], "answer_start": start - first}
+    return row | {"context": context[first : max(first + CHARACTERS, end)], "answers": [answer]}
 
 
 def scores(found: list[str], test: Rows) -> dict[str, float]:
@@ -56,10 +71,13 @@ def ours(folder: Path, train: Rows, test: Rows) -> None:
             "save_inference_model": False,
         },
     }
-    untrained = [f"trainer.load_parameters={folder / 'start'}"]
-    print("untrained", wenxin.evaluate(config, untrained)["test"], flush=True)
     summary = wenxin.train(config)
     print("ours", summary["test"], summary["intervals"], f"{summary['train_seconds']:.0f} s")
+    untrained = [
+        f"trainer.load_parameters={folder / 'start'}",
+        f"trainer.output_path={folder / 'untrained'}",
+    ]
+    print("untrained", wenxin.evaluate(config, untrained)["test"], flush=True)
     found = [row["answer"] for row in wenxin.load(folder / "run").predict(test)]
     print("ours, scored as the peer is", scores(found, test), flush=True)
 
@@ -110,10 +128,12 @@ def answer_in(row: dict[str, Any]) -> tuple[int, int]:
 
 def main(data: str, place: str, side: str | None = None) -> None:
     folder, (train, test) = Path(place), splits(Path(data))
-    print(f"{len(train)} training and {len(test)} test questions", flush=True)
+    print(f"{len(train) // EPOCHS} training and {len(test)} test questions", flush=True)
     torch.manual_seed(0)
     off = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER, **off)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(
+        ENCODER, num_hidden_layers=LAYERS, **off
+    )
     # Its config says BERT, and its tokenizer is XLM-RoBERTa's.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(ENCODER)
     for part in (model, tokenizer):

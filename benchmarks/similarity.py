@@ -24,7 +24,10 @@ MODELS = {"en": MINILM, "zh": BERT}
 
 def prepare(train: Path, model: str, folder: Path) -> None:
     shutil.copytree(fetch(model), folder / "start", dirs_exist_ok=True)
-    path, off = folder / "start/config.json", ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    path, off = (
+        folder / "start/config.json",
+        ("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    )
     write_json(path, read_json(path) | dict.fromkeys(off, 0.0))
     with train.open(encoding="utf-8", newline="") as file:
         rows = list(csv.reader(file))

@@ -15,10 +15,10 @@ from wenxin_appzoo.data.questions.answers import find_answers
 from wenxin_appzoo.data.questions.files import QuestionFiles
 from wenxin_appzoo.data.questions.options import QuestionReaderOptions
 from wenxin_appzoo.data.questions.windows import answer_places, lay_out_windows
-from wenxin_appzoo.data.reader import Record
+from wenxin_appzoo.data.reader import NothingToLearn, Record
 from wenxin_appzoo.data.spans.sequences import Span, characters_of, texts_of
 from wenxin_appzoo.data.spans.words import require_readable
-from wenxin_appzoo.data.tables import Row
+from wenxin_appzoo.data.tables import Row, is_empty
 from wenxin_appzoo.evaluation.answers import is_chinese
 
 _TEXTS = ("question", "context")
@@ -65,6 +65,8 @@ class QuestionReader(ClasslessReader):
         )
 
     def parse(self, record: Record, assets: Assets) -> Any:
+        if not self.predicting and is_empty(record.values["question"]):  # As some are in CMRC.
+            raise NothingToLearn("the question is empty")
         doubts: set[str] = set()
         try:
             question, context = (self.whole_text(record, name, assets) for name in _TEXTS)
