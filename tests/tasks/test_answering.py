@@ -30,7 +30,7 @@ FILES = {
     "run_qa.json": {"version": 1, "data": FLAT},
     "bare.tsv": f"好\t{PASSAGE}\t人山\n差\t{PASSAGE}\t\n",
     "chinese.csv": f"题库\n\n序号;文章;问题;答案\n1;{PASSAGE};好;人山\n2;{PASSAGE};差;\n",
-    "pandas.csv": f'Question,Context,Answers\n好,{PASSAGE},"{FLAT[0]["answers"]}"\n差,{PASSAGE},[]\n',
+    "pandas.csv": f'Query,Context,Answer\n好,{PASSAGE},"{FLAT[0]["answers"]}"\n差,{PASSAGE},[]\n',
 }
 
 

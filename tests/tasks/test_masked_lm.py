@@ -19,9 +19,11 @@ from tests.support import (
 )
 from tests.zoo import QUIET, config_for, fit, write_lines
 from wenxin_appzoo.checkpoints.saved import find_model
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.cli import main
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import MODELS
+from wenxin_appzoo.networks.families import bert
 
 pytestmark = pytest.mark.usefixtures("here")
 MASK = VOCAB.index("[MASK]")
@@ -115,6 +117,30 @@ def test_it_learns_a_text_and_is_then_a_pretrained_model(encoder):
     fit("Classification", "run", write("rows.tsv", reviews(8)), rate=0, run="next")
     before, after = last_weights("run"), last_weights("next")
     assert all((after[name] == it).all() for name, it in before.items() if "network" in name)
+
+
+@pytest.mark.parametrize(
+    ("naming", "names"),
+    [
+        (
+            bert.PADDLE_NLP,
+            "transform.weight transform.bias layer_norm.weight layer_norm.bias decoder_bias",
+        ),
+        (
+            bert.WENXIN,
+            "trans_fc.w_0 trans_fc.b_0 trans_layer_norm_scale trans_layer_norm_bias out_fc.b_0",
+        ),
+    ],
+)
+def test_ernies_own_files_give_their_head(encoder, here, naming, names):
+    fit("MaskedLM", encoder, write("text.txt", FILLERS))
+    ours, prefix = last_weights("run"), "cls.predictions." if "decoder" in names else "mask_lm_"
+    layers = "dense.weight dense.bias norm.weight norm.bias decoder.bias"
+    pairs = zip(names.split(), layers.split(), strict=True)
+    head = {prefix + theirs: ours.pop(f"mlm_{name}") for theirs, name in pairs}
+    config = ENCODER | {"architectures": ["ErnieForMaskedLM"]}
+    write_encoder(here / "ernie", config, renamed(ours, naming, naming.prefixes[0]) | head)
+    assert wenxin.load("ernie").predict("天[MASK]") == wenxin.load("run").predict("天[MASK]")
 
 
 def test_a_classifier_whose_config_names_a_masked_lm_is_still_a_classifier(here):

@@ -15,11 +15,6 @@ _MARK = rf'[{_HAN};@#$%&?!()\[\]{{}}<>"‘«»\u2012-\u2015]|,(?!\d)|\.{{2,}}|{_
 _CMRC_UNIT = re.compile(rf"{_MARK}|'s\b|(?:(?!{_MARK}|'s\b)\S)+")
 
 
-def is_chinese(question: str) -> bool:
-    """An English question may quote a name in Chinese characters."""
-    return len(re.findall(f"[{_HAN}]", question)) > len(re.findall("[A-Za-z]+", question))
-
-
 def answer_scores(found: str, answers: Sequence[str], chinese: bool) -> tuple[float, float]:
     """Against the nearest of `answers`. With none, only an empty one is right."""
     if not answers:

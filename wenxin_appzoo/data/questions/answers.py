@@ -26,6 +26,11 @@ def find_answers(context: str, cell: Any, starts: Any, doubts: set[str]) -> list
     return spans
 
 
+def is_chinese(question: str) -> bool:
+    """That decides how it is scored. An English one may quote a name in Chinese characters."""
+    return len(re.findall("[\u4e00-\u9fff]", question)) > len(re.findall("[A-Za-z]+", question))
+
+
 def _stated(cell: Any, starts: Any) -> Iterator[tuple[Any, Any]]:
     """Each answer's text and offset, from objects, lists of either, or objects of lists."""
     if isinstance(cell, dict):

@@ -11,7 +11,7 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.classless import ClasslessReader
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import FieldOptions, TextFieldOptions
-from wenxin_appzoo.data.questions.answers import find_answers
+from wenxin_appzoo.data.questions.answers import find_answers, is_chinese
 from wenxin_appzoo.data.questions.files import QuestionFiles
 from wenxin_appzoo.data.questions.options import QuestionReaderOptions
 from wenxin_appzoo.data.questions.windows import answer_places, lay_out_windows
@@ -19,7 +19,6 @@ from wenxin_appzoo.data.reader import NothingToLearn, Record
 from wenxin_appzoo.data.spans.sequences import Span, characters_of, texts_of
 from wenxin_appzoo.data.spans.words import require_readable
 from wenxin_appzoo.data.tables import Row, is_empty
-from wenxin_appzoo.evaluation.answers import is_chinese
 
 _TEXTS = ("question", "context")
 _OUT_OF_REACH = (
