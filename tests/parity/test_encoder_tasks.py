@@ -24,7 +24,7 @@ SIZES |= {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "
 FAMILIES = ["bert", "roberta", "distilbert"]
 STORY = (
     "The Lindqvist bridge 🌉 crosses the river Ume near the mill. It was designed by Åsa "
-    "Ferreira-Holm, and opened in May 1931 after six years of work.\r\nDuring the flood of 1966 its "
+    "Ferreira-Holm, and opened in 1931 after six years of work.\r\nDuring the flood of 1966 its "
     "eastern pier sank by 40 centimetres, and traffic went by ferry for two winters. The town then "
     "paid for new foundations with a tax on timber. Today about 9,000 cars cross it each day, and "
     "a colony of swallows nests under the middle arch."

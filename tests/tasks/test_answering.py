@@ -10,7 +10,8 @@ from tests.support import FILLERS, read, write
 from tests.zoo import config_for, fit, rows_seen, write_lines
 from wenxin_appzoo.api import check
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.evaluation.answers import answer_scores, is_chinese
+from wenxin_appzoo.data.questions.answers import is_chinese
+from wenxin_appzoo.evaluation.answers import answer_scores
 
 pytestmark = pytest.mark.usefixtures("here")
 KIND, PASSAGE = "QuestionAnswering", "天地 人山"
