@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import CONFIGS, PROMPTS
+from workloads import CONFIGS, MINILM, PROMPTS
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = ("classify", "sft", "dpo", "predict", "generate")
+WORKLOADS = ("classify", "sft", "dpo", "predict", "generate", "embed", "embed_training")
 # The training peers' best allocator settings. The product sets its own.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 
@@ -50,6 +50,8 @@ class Comparison:
 def comparison(workload: str) -> Comparison:
     if workload == "generate":
         return _generation()
+    if workload.startswith("embed"):
+        return _embedding(workload)
     return _prediction() if workload == "predict" else _training(workload)
 
 
@@ -73,6 +75,14 @@ def _prediction() -> Comparison:
         setup=[_train("predict"), [HERE / "onnx_files.py"]],
         tuning=[HERE / "peer_onnx.py", "tune"],
     )
+
+
+def _embedding(workload: str) -> Comparison:
+    trains = workload == "embed_training"
+    ours = Side(workload, _train(workload) if trains else [HERE / "ours.py", workload], [workload])
+    job = ["train", MINILM, "pairs.csv"] if trains else ["encode"]
+    peer = Side("sentence-transformers", [HERE / "peer_embedding.py", *job], [workload], ALLOCATOR)
+    return Comparison([Line(ours, peer, "pairs/s" if trains else "rows/s")])
 
 
 def _generation() -> Comparison:

@@ -17,7 +17,7 @@ import json
 import sys
 
 import numpy as np
-from workloads import CONFIGS, NEW_TOKENS, PROMPTS, SMOLLM, prompt_tokens
+from workloads import CONFIGS, MINILM, NEW_TOKENS, PROMPTS, SMOLLM, prompt_tokens, queries
 
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.checkpoints.saved import find_model
@@ -26,7 +26,7 @@ from wenxin_appzoo.models.language import common_prefix_length
 from wenxin_appzoo.networks.decoder import DecoderNetwork
 from wenxin_appzoo.networks.encoder import EncoderNetwork
 
-FORWARD_PASSES = {"classify": 3, "predict": 1, "sft": 2, "dpo": 3}
+FORWARD_PASSES = {"classify": 3, "predict": 1, "sft": 2, "dpo": 3, "embed_training": 3}
 
 
 def encoder_forward(network: EncoderNetwork, tokens: int, rows: int) -> int:
@@ -50,11 +50,19 @@ def of_rows(workload: str) -> dict[str, int]:
         batches = len(rows) // inputs.first_reader.options.config.batch_size
         for batch in np.split(np.arange(len(rows)), batches):
             tokens -= common_prefix_length(rows.take(batch)) * (len(batch) - 1)
-    if not network.can_generate:
+    if workload == "embed_training":
+        forward = encoder_forward(network, tokens, tokens)
+    elif not network.can_generate:
         forward = encoder_forward(network, tokens, len(rows))
     else:
         forward = decoder_forward(network, tokens, int((rows["targets"] >= 0).sum()))
     return {"operations": FORWARD_PASSES[workload] * forward, "count": len(rows)}
+
+
+def of_embedding() -> dict[str, int]:
+    saved, texts = find_model(MINILM, weights=False), queries()
+    tokens = sum(map(len, saved.tokenizer().ids(texts, special=True)))
+    return {"operations": encoder_forward(saved.network, tokens, tokens), "count": len(texts)}
 
 
 def of_generation(streams: int) -> dict[str, int]:
@@ -64,5 +72,7 @@ def of_generation(streams: int) -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    work = of_generation(int(sys.argv[2])) if sys.argv[1] == "generate" else of_rows(sys.argv[1])
-    print(json.dumps(work))
+    if (name := sys.argv[1]) == "generate":
+        print(json.dumps(of_generation(int(sys.argv[2]))))
+    else:
+        print(json.dumps(of_embedding() if name == "embed" else of_rows(name)))

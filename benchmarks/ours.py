@@ -1,13 +1,13 @@
 """Our inference, through the public API. Loading and one short warm-up call are not timed.
 
-python ours.py predict [RUNTIME [MODEL]], or generate PROMPTS [MODEL], prints one run's figures.
+python ours.py predict [RUNTIME [MODEL]], embed, or generate PROMPTS [MODEL] prints its figures.
 """
 
 import json
 import sys
 import time
 
-from workloads import NEW_TOKENS, PROMPTS, SMOLLM, reviews
+from workloads import MINILM, NEW_TOKENS, PROMPTS, SMOLLM, queries, reviews
 
 import wenxin_appzoo
 from wenxin_appzoo.common.runtime import peak_memory
@@ -20,6 +20,14 @@ def predict(runtime: str = "auto", name: str = "output/predict") -> float:
     model.predict(texts[:2])
     began = time.perf_counter()
     model.predict(texts)
+    return time.perf_counter() - began
+
+
+def embed(name: str = MINILM) -> float:
+    model, texts = wenxin_appzoo.load(name, batch_size=32), queries()
+    model.encode(texts[:2])
+    began = time.perf_counter()
+    model.encode(texts)
     return time.perf_counter() - began
 
 
@@ -37,5 +45,5 @@ def generate(streams: str, name: str = SMOLLM) -> float:
 
 if __name__ == "__main__":
     wenxin_appzoo.tune_allocator()
-    seconds = {"predict": predict, "generate": generate}[sys.argv[1]](*sys.argv[2:])
+    seconds = {"predict": predict, "embed": embed, "generate": generate}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps({"seconds": seconds, **peak_memory("cpu")}))

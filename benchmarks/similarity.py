@@ -5,15 +5,14 @@ python similarity.py DATA FOLDER en|zh [ours|theirs]
 Both sides train with CoSENT on the same shuffled rows in the same order, without dropout.
 """
 
-import csv
 import json
-import random
 import shutil
 import sys
 from pathlib import Path
 
 from comparisons import ALLOCATOR, HERE
 from run import python
+from slices import shuffled_pairs, write_csv
 from workloads import BERT, CONFIGS, MINILM
 
 from wenxin_appzoo.common.files import read_json, write_json
@@ -24,13 +23,12 @@ MODELS = {"en": MINILM, "zh": BERT}
 
 def prepare(train: Path, model: str, folder: Path) -> None:
     shutil.copytree(fetch(model), folder / "start", dirs_exist_ok=True)
-    path, off = folder / "start/config.json", ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    path, off = (
+        folder / "start/config.json",
+        ("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    )
     write_json(path, read_json(path) | dict.fromkeys(off, 0.0))
-    with train.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.reader(file))
-    random.Random(0).shuffle(rows)
-    with (folder / "pairs.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
+    write_csv(folder / "pairs.csv", shuffled_pairs(train))
 
 
 def ours(dev: Path, folder: Path) -> dict[str, float]:

@@ -3,7 +3,9 @@
 python benchmarks/slices.py DATA FOLDER writes them all.
 """
 
+import csv
 import json
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,9 +38,27 @@ def write_slices(data: Path, folder: Path) -> None:
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
 
+    with (data / "banking77/train.csv").open(encoding="utf-8", newline="") as file:
+        header, *queries = csv.reader(file)
+    write_csv(folder / "embed.csv", [header, *queries[::2]])
+    write_csv(folder / "pairs.csv", shuffled_pairs(data / "stsb/en_train.csv")[:960])
+
     documents = (data / "corpus/c4.jsonl").read_text(encoding="utf-8").split("\n")[:-1]
     for name, own in {"web_train": documents[:200], "web_test": documents[-40:]}.items():
         (folder / f"{name}.jsonl").write_text("\n".join(own) + "\n", encoding="utf-8")
+
+
+def shuffled_pairs(path: Path) -> list[list[str]]:
+    """The STS Benchmark's files are sorted by genre."""
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.reader(file))
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def write_csv(path: Path, rows: list[list[str]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
 
 
 def _characters(pair: dict[str, Any]) -> int:

@@ -53,7 +53,6 @@ class Server(ThreadingHTTPServer):
         entries = [old | {"Path": "onnx", "Type": "tree", "Size": 0, "Sha256": ""}] + [
             old | {"Path": name, "Size": len(body), "Sha256": hashlib.sha256(body).hexdigest()}
             for name, body in known.items()
-            if "/" not in name
         ]
         entries[len(entries) // 2] |= {"Revision": ms_commit, "CommittedDate": len(self.commits)}
         for revision in (ms_commit, branch or "master"):
@@ -77,6 +76,9 @@ class Handler(BaseHTTPRequestHandler):
         server.agents.add(self.headers["User-Agent"])
         commit = {"X-Repo-Commit": next((it for it in server.commits if it in path), "")}
         body = server.files.get(path, 404)
+        if query.get("Recursive", "").lower() == "false" and isinstance(body, bytes):
+            entries = [it for it in json.loads(body)["Data"]["Files"] if "/" not in it["Path"]]
+            body = json.dumps({"Code": 200, "Data": {"Files": entries}}).encode()
         if server.limits.get(path):
             return self.begin(429, server.limits[path].pop(0) | {"Content-Length": 0})
         if self.command == "GET":

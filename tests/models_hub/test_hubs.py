@@ -50,6 +50,31 @@ def test_only_the_best_weights_are_taken_and_then_open_with_no_request(server, h
     assert not server.requests
 
 
+MODULES = {"modules.json": b"[]", "sentence_bert_config.json": b"{}", "1_Pooling/config.json": b"p"}
+DENSE = {"2_Dense/config.json": b"d", "2_Dense/model.safetensors": b"weights"}
+
+
+def test_the_modules_of_an_embedding_model_come_with_it(server, hub, tmp_path):
+    unwanted = dict.fromkeys(["2_Dense/pytorch_model.bin", "onnx/config.json"], b"unwanted")
+    server.publish("owner/model", MODEL | MODULES | DENSE | unwanted)
+    assert main(["download", f"{hub}:owner/model", "--to", str(tmp_path / "copy")]) == 0
+    for folder in (fetch(f"{hub}:owner/model"), tmp_path / "copy"):
+        assert {name: (folder / name).read_bytes() for name in MODULES | DENSE} == MODULES | DENSE
+        assert not any((folder / name).exists() for name in unwanted)
+
+
+def test_a_cache_without_modules_still_opens_offline(server, hub, said):
+    server.publish("owner/model", MODEL | MODULES)
+    folder = fetch(f"{hub}:owner/model")
+    for name in MODULES:  # As the first release left it.
+        (folder / name).unlink()
+    kept = go_down(server)
+    assert fetch(f"{hub}:owner/model") == folder
+    assert "lacks the model's pooling and prompts" in said()
+    server.files |= kept
+    assert (fetch(f"{hub}:owner/model") / "1_Pooling/config.json").read_bytes() == b"p"
+
+
 def test_a_model_comes_in_parts_from_one_commit(server, hub):
     name = f"{hub}:owner/model"
     server.publish("owner/model", MODEL)

@@ -8,7 +8,9 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.experts import MOE, write_experts
 from tests.language import write_decoder, write_language_tasks
+from tests.retrieval import groups, retrieval_config, write_embedder
 from tests.support import checkpoint, curve, fleetrun, shell, steps_in, write
+from tests.zoo import write_lines
 from wenxin_appzoo.checkpoints.pieces import open_saved
 
 # Seven rows of differing lengths make updates of 4 and of 3 micro-batches, so in every other one
@@ -23,6 +25,7 @@ SETTINGS = [
     "trainer.save_model_step=5",
 ]
 LORA = ["model.lora.rank=4", "model.lora.lora_plus_scale=2"]
+BATCH_OF_64 = ["dataset_reader.train_reader.config.batch_size=16", "trainer.save_model_step=1"]
 
 ROUTER_LOSSES = [f"model.experts.{name}_loss=0.1" for name in ("balance", "z", "orthogonal")]
 
@@ -41,6 +44,17 @@ def set_up(folder, **changes):
 def set_up_experts(folder, config=MOE):
     """Rows are of a few tokens, so most experts get none on some rank."""
     write_language_tasks(folder, write_experts(folder / "model", config))
+
+
+def set_up_embedding(folder, write_model=write_embedder):
+    """Under `BATCH_OF_64`, the second update is one micro-batch, so a rank has none."""
+    train, dev = (
+        write_lines("train.jsonl", groups(70, 1)),
+        write_lines("dev.jsonl", groups(9, 1, 1)),
+    )
+    write(
+        "embedding.json", retrieval_config("Embedding", write_model(folder / "model"), train, dev)
+    )
 
 
 def train(config, ranks, *overrides):

@@ -6,7 +6,9 @@ from functools import partial
 
 import pytest
 
+from tests.language import write_decoder
 from tests.parallel.layouts import (
+    BATCH_OF_64,
     LORA,
     ROUTER_LOSSES,
     SETTINGS,
@@ -14,11 +16,13 @@ from tests.parallel.layouts import (
     assert_matches_one_process,
     layout,
     set_up,
+    set_up_embedding,
     set_up_experts,
     train,
     train_alone,
 )
 from tests.pictures import write_picture_tasks
+from tests.retrieval import assert_same_gradient, first_gradient
 from tests.support import TASKS, checkpoint, curve, read, shell, steps_in, write
 
 pytestmark = pytest.mark.slow
@@ -30,10 +34,17 @@ TOWER = ["model.freeze_vision_tower=false"]
 tied, moe = set_up, set_up_experts
 untied = partial(set_up, head=True, tie_word_embeddings=False, attention_bias=True)
 images = write_picture_tasks  # Of rows with and without, so that a rank often has none.
+EMBEDDER = set_up_embedding, "embedding.json", BATCH_OF_64
+ON_A_DECODER = partial(set_up_embedding, write_model=write_decoder), *EMBEDDER[1:]
 CASES = {
     "dp 2": (
         layout(2),
-        [(tied, "sft.json", []), (tied, "pretrain.json", SCRATCH), (moe, "sft.json", CORRECTED)],
+        [
+            (tied, "sft.json", []),
+            (tied, "pretrain.json", SCRATCH),
+            (moe, "sft.json", CORRECTED),
+            EMBEDDER,
+        ],
     ),
     "stage 1": (layout(2, sharding_stage=1), [(tied, "sft.json", [])]),
     "stage 2": (
@@ -44,6 +55,7 @@ CASES = {
             (tied, "pretrain.json", []),
             (moe, "pretrain.json", [*ROUTER_LOSSES, *SCRATCH]),
             (images, "sft.json", TOWER),
+            EMBEDDER,
         ],
     ),
     "stage 3": (
@@ -55,6 +67,7 @@ CASES = {
             (moe, "dpo.json", [*ROUTER_LOSSES, *LORA]),
             (images, "sft.json", TOWER),
             (images, "dpo.json", [*LORA, *RECOMPUTE]),
+            EMBEDDER,
         ],
     ),
     "tp 2": (
@@ -62,6 +75,7 @@ CASES = {
         [
             (untied, "sft.json", [*LORA, *RECOMPUTE]),
             (moe, "dpo.json", [*ROUTER_LOSSES, *LORA, *RECOMPUTE]),
+            ON_A_DECODER,
         ],
     ),
     "pp 2": (layout(pp_size=2), [(tied, "sft.json", [])]),
@@ -92,6 +106,16 @@ def test_a_layout_matches_one_process(here, name):
     for folder, (model, _, _) in zip(folders, cases, strict=True):
         if model is moe:
             assert_same_routing(folder / "run", folder / "single")
+        if model is set_up_embedding and name == "dp 2":
+            assert_gradient_is_that_of_one_batch(folder)
+
+
+def assert_gradient_is_that_of_one_batch(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        whole = "dataset_reader.train_reader.config.batch_size=64", "trainer.output_path=whole"
+        train("embedding.json", 1, *whole, "trainer.max_steps=1")
+        assert_same_gradient(first_gradient("run"), first_gradient("whole"))
 
 
 def assert_same_routing(run, single):

@@ -247,4 +247,6 @@ def test_ranking_takes_the_pooling_of_its_pretrained_model(here):
     cosines = theirs.similarity_pairwise(
         *(theirs.encode(list(it)) for it in zip(*pairs, strict=True))
     )
-    assert_close([2 * row["score"] - 1 for row in wenxin.load("run").predict(pairs)], cosines)
+    assert_close(
+        [2 * row["probabilities"][1] - 1 for row in wenxin.load("run").predict(pairs)], cosines
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from wenxin_appzoo.common.errors import UserError, did_you_mean
@@ -65,8 +66,11 @@ class RetrievalFiles:
         head = list(islice(rows, _ROWS_SAMPLED))
         sound = [row for row in head if not row.fault]
         header, table = None, None
-        if sound and isinstance(sound[0].cells, list):
+        if sound and isinstance(sound[0].cells, dict):
+            self._require_stated(path, [str(key) for row in sound for key in row.cells])
+        elif sound:
             header = self._header(sound)
+            self._require_stated(path, (header or sound[0]).cells)
             table = self._columns(path, header, [it for it in sound if it.line > _line(header)])
         for row in chain(head, rows):
             try:
@@ -90,11 +94,19 @@ class RetrievalFiles:
         unused = [str(name) for place, name in enumerate(names) if place not in used]
         return Record(values | {"unused": unused}, path, row.line)
 
+    def _require_stated(self, path: Path, names: list[str]) -> None:
+        for role, column in self._config.columns.items():
+            if isinstance(column, str) and plain(column) not in map(plain, names):
+                raise UserError(
+                    f"{path}: config.columns names '{column}' for the {role}, but the first rows "
+                    f"have no such column.{did_you_mean(column, names)}"
+                )
+
     def _header(self, rows: list[Row]) -> Row | None:
         """It may lie below a title."""
-        if self._config.header is False:
-            return None
         stated = {plain(it) for it in self._config.columns.values() if isinstance(it, str)}
+        if self._config.header is False and not stated:
+            return None
         for row in rows[: _MOST_TITLE_ROWS + 1]:
             known = (name in stated or _role_of(name) for name in map(plain, row.cells))
             if sum(map(bool, known)) > 1 or stated & set(map(plain, row.cells)):
@@ -104,7 +116,7 @@ class RetrievalFiles:
 
     def _columns(self, path: Path, header: Row | None, rows: list[Row]) -> tuple[Roles, Columns]:
         names = header.cells[: header.width] if header else None
-        width = len(names) if names else max((row.width for row in rows), default=2)
+        width = len(names) if names else _usual_width(rows)
         try:
             roles = self._by_name(tuple(names)) if names else self._by_position(rows, width)
         except ValueError as error:
@@ -128,8 +140,8 @@ class RetrievalFiles:
                 roles[role] = [column - 1]
             elif plain(str(column)) in spelled:
                 roles[role] = [spelled.index(plain(str(column)))]
-            elif role != "negative" or self._config.header is not None:
-                raise ValueError(f"there is no '{column}'.{did_you_mean(str(column), names)}"[:-1])
+            elif role != "negative":
+                raise ValueError(f"'{column}' is missing")
         for role in (role for role in _ROLES if role not in self._config.columns):
             free = [at for at in range(len(names)) if at not in chain(*roles.values())]
             named = ([at for at in free if re.fullmatch(it, spelled[at])] for it in _ROLES[role])
@@ -152,14 +164,12 @@ class RetrievalFiles:
 
     def _by_position(self, rows: list[Row], width: int) -> Roles:
         if stated := self._config.columns:
-            if not {"query", "positive"} <= stated.keys() or set(map(type, stated.values())) != {
-                int
-            }:
+            if not {"query", "positive"} <= stated.keys() or min(map(int, stated.values())) < 1:
                 raise ValueError(
-                    "no header has the names in config.columns; without one, give the numbers of "
-                    "the query's column and the positive's"
+                    "without a header, config.columns must give the number, from 1, of the "
+                    "query's column and of the positive's"
                 )
-            return {role: [max(int(column), 1) - 1] for role, column in stated.items()}
+            return {role: [int(column) - 1] for role, column in stated.items()}
         numbers = [at for at in range(width) if _holds_numbers(rows, at)]
         if width < 2 or numbers not in ([], [2]) or (numbers and width > 3):
             raise ValueError(
@@ -169,6 +179,11 @@ class RetrievalFiles:
             )
         rest = {"score" if numbers else "negative": list(range(2, width))} if width > 2 else {}
         return {"query": [0], "positive": [1], **rest}
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """A stray separator makes its own row a bad one, and not all the others."""
+    return min(mode(len(row.cells) for row in rows), max(row.width for row in rows))
 
 
 def _line(header: Row | None) -> int:

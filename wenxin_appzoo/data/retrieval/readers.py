@@ -173,6 +173,10 @@ class RerankerReader(RetrievalReader):
 
         def pair(query: list[int], document: list[int]) -> Encoded:
             a, b = truncate_pair(query, document, limit - tokenizer.special_count(pair=True))
+            if a > b and len(query) <= len(
+                document
+            ):  # `tokenizers` gives an odd one to the longer.
+                a, b = b, a
             ids, types = tokenizer.wrap(query[:a], document[:b])
             return Encoded(ids, types, a < len(query) or b < len(document))
 
