@@ -19,6 +19,7 @@ USUAL_TERMS = {
     "language-models": ["KV cache", "GQA"],
     "parallel": ["ZeRO", "FSDP", "DDP"],
     "quantization": ["QLoRA", "QAT", "GPTQ"],
+    "retrieval": ["RAG", "InfoNCE", "Gradient caching", "Matryoshka", "Hard negatives"],
     "serving": ["continuous batching"],
     "sweep": ["Hyperparameter"],
     "tasks": ["NER", "Knowledge distillation", "Cross-encoder", "Bi-encoder"],

@@ -139,6 +139,10 @@ def test_a_stray_separator_costs_only_its_own_row(load):
     assert load(write("a.tsv", rows), skip_bad_rows=True)[0]["roles"].tolist() == [0, 1] * 3
 
 
+def test_texts_that_are_names_of_columns_hide_no_earlier_row(load):
+    assert len(load(write("a.tsv", [("天", "地"), ("question", "answer"), ("人", "山")]))[0]) == 3
+
+
 def test_a_bad_first_score_makes_no_triples(load):
     with pytest.raises(UserError, match=r"a.csv:1: the score is 'n/a', not a number"):
         load(table("a.csv", [["天", "地", "n/a"], *SCORED]))

@@ -87,7 +87,11 @@ def test_duplicates_are_not_each_others_negatives(encoder):
 @pytest.mark.parametrize(
     ("kind", "rows", "metric"),
     [
-        ("Embedding", [{"query": it["query"], "pos": it["neg"]} for it in groups(32, 1)], "ndcg_at_10"),
+        (
+            "Embedding",
+            [{"query": it["query"], "pos": it["neg"]} for it in groups(32, 1)],
+            "ndcg_at_10",
+        ),
         ("Embedding", scored_pairs(32), "spearman"),
         ("Reranker", groups(32, 3), "ndcg_at_10"),
         ("Reranker", scored_pairs(32), "spearman"),

@@ -165,6 +165,8 @@ def _task_names(t: Translate) -> dict[str, str]:
         "TowerMatching": t("Match: bi-encoder"),
         "Ranking": t("Match: ranking"),
         "BagOfWordsRanking": t("Match: bag of words"),
+        "Embedding": t("Retrieval: embeddings"),
+        "Reranker": t("Retrieval: reranking"),
         "Tagging": t("Sequence labeling (NER)"),
         "Extraction": t("Information extraction"),
         "Sft": t("Chat (SFT)"),

@@ -161,6 +161,8 @@ class TryPage:
 
 
 def _findings(row: dict[str, Any]) -> Iterator[str]:
+    if "embedding" in row:
+        yield ", ".join(f"{value:.4f}" for value in row["embedding"])
     for entity in row.get("entities", ()):
         yield "{label}: {text}  [{start}, {end})".format(**entity)
     for triple in row.get("spo_list", ()):

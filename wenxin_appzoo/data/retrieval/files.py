@@ -107,9 +107,12 @@ class RetrievalFiles:
         stated = {plain(it) for it in self._config.columns.values() if isinstance(it, str)}
         if self._config.header is False and not stated:
             return None
-        for row in rows[: _MOST_TITLE_ROWS + 1]:
-            known = (name in stated or _role_of(name) for name in map(plain, row.cells))
-            if sum(map(bool, known)) > 1 or stated & set(map(plain, row.cells)):
+        for place, row in enumerate(rows[: _MOST_TITLE_ROWS + 1]):
+            names = list(map(plain, row.cells))
+            is_first_of_its_width = all(above.width < row.width for above in rows[:place])
+            if stated.intersection(names) or (
+                is_first_of_its_width and sum(map(_is_role, names)) > 1
+            ):
                 return row
         first = next((row for row in rows if row.width > 1), rows[0])
         return first if self._config.header or looks_like_header(first.cells) else None
@@ -190,7 +193,7 @@ def _line(header: Row | None) -> int:
     return header.line if header else 0
 
 
-def _role_of(name: str) -> bool:
+def _is_role(name: str) -> bool:
     return any(re.fullmatch(it, name) for patterns in _ROLES.values() for it in patterns)
 
 
