@@ -1,10 +1,14 @@
-"""The compiled decoder block against the plain operations."""
+"""The compiled blocks against the plain operations."""
 
 import numpy as np
 import paddle
 import pytest
 
+import wenxin_appzoo as wenxin
 from tests.kernels.support import random
+from tests.retrieval import texts, write_embedder
+from tests.support import store_as
+from wenxin_appzoo.inference import compiling
 from wenxin_appzoo.kernels import activations, native, norms, rotary
 from wenxin_appzoo.kernels.block import CompiledBlock
 from wenxin_appzoo.kernels.causal import SharedPrefix
@@ -39,3 +43,15 @@ def test_prefill_and_decode_equal_the_plain_block(compiled, monkeypatch, heads, 
     x = hidden + SharedPrefix(np.array([[30]])).attend(qkv, heads, 0.0, 0) @ to_out
     expected = x + activations.swiglu(norms.rms_norm(x, block_norms[1], 1e-3) @ gate_up) @ down
     np.testing.assert_allclose(paddle.concat(found), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_encoders_blocks_give_the_same_bits(compiled, tmp_path, monkeypatch, dtype):
+    folder, given = store_as(write_embedder(tmp_path), dtype), [*texts(40), "天" * 18]
+    calls, kernel = [], compiled.encoder_block
+    monkeypatch.setattr(compiled, "encoder_block", lambda *it: calls.append(kernel(*it)))
+    found = wenxin.load(folder).encode(given)
+    assert len(calls) == 3  # For each batch the first block, as the last computes only [CLS].
+    monkeypatch.setattr(compiling, "_can_compile", lambda _: False)
+    np.testing.assert_array_equal(found, wenxin.load(folder).encode(given))
+    assert len(calls) == 3

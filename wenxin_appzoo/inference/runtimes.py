@@ -17,6 +17,7 @@ from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.common.runtime import paddle_flag
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.inference.compiling import compile_blocks
 from wenxin_appzoo.inference.generation.decoding import EagerDecoder, GraphDecoder
 from wenxin_appzoo.inference.generation.prepacking import prepack_weights
 from wenxin_appzoo.inference.options import missing_for_onnx
@@ -25,6 +26,7 @@ from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.precision import widened
 from wenxin_appzoo.models.loading import load_trained
 from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.models.precision import is_built_in
 from wenxin_appzoo.quantization.options import Method, Quantization
 
 ONNX_FILE = "model.onnx"
@@ -75,6 +77,8 @@ def quantized_runtime(saved: SavedModel, assets: Assets, method: Method, dtype: 
 def model_runtime(model: Model) -> Runtime:
     """Afterwards the model cannot be trained or saved."""
     if not model.generates:
+        if is_built_in(model):  # A user's Model may switch dropout on, or change a weight.
+            compile_blocks(model.network)
         return eager_runtime(model)
     prepack_weights(model.network)
     return EagerDecoder(model)

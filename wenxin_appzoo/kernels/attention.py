@@ -117,6 +117,11 @@ class Packed:
         return self._plain[heads, first_only](qkv, dropout, keep_scores)
 
     @cached_property
+    def table(self) -> Tensor:
+        """For a compiled block: the bounds, and that no row forks."""
+        return paddle.to_tensor(np.concatenate([self.bounds, 0 * self.lengths]), "int64")
+
+    @cached_property
     def _is_real(self) -> np.ndarray:
         return np.arange(self.lengths.max()) < self.lengths[:, None]
 

@@ -1,4 +1,4 @@
-"""A dense decoder block as one compiled call, for generation on a CPU."""
+"""A dense block as one compiled call, for inference on a CPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
 from wenxin_appzoo.kernels.quantized_matmul import QuantizedMatrix
@@ -47,6 +48,23 @@ class CompiledBlock:
             *(layout.table, layout.sequences, rows, self.index, *self.heads.arguments),
             *(self.interleaved, self.epsilon),
         )
+        return out
+
+
+class CompiledEncoderBlock:
+    """`layers` are the weight and bias of qkv, attention_out, its norm, up, down and its norm."""
+
+    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], heads: int, epsilon: float) -> None:
+        self._layers, self._heads, self._epsilon = layers, heads, epsilon
+        # Here a matrix is `[inputs, outputs]`.
+        table = [[*_layer(*it)[:4], it[0].shape[-1], it[0].shape[0]] for it in layers]
+        self._table, self._width = paddle.to_tensor(table, "int64"), table[0][-1]
+
+    def __call__(self, hidden: Tensor, layout: Packed) -> Tensor:
+        shape = int(layout.bounds[-1]), self._width
+        native.require_shape(hidden, *shape)
+        out, settings = native.empty(*shape), (len(layout.lengths), self._heads, self._epsilon)
+        native.library.encoder_block(hidden, out, self._table, layout.table, *settings)
         return out
 
 

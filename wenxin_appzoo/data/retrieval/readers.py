@@ -8,8 +8,6 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.column_names import is_known_name, plain
@@ -293,8 +291,8 @@ class EmbeddingReader(RetrievalReader):
     def _sequence(tokens: list[int], prompt: int, limit: int, assets: Assets) -> Encoded:
         room = limit - assets.tokenizer.special_count(pair=False)
         ids = assets.tokenizer.wrap(tokens[:room])[0] or [assets.tokenizer.pad_id]
-        types = np.where(np.arange(len(ids)) < prompt, IN_PROMPT, 0)
-        return Encoded(ids, types.tolist(), len(tokens) > room)
+        types = [IN_PROMPT] * prompt + [0] * len(ids)
+        return Encoded(ids, types[: len(ids)], len(tokens) > room)
 
 
 class CorpusReader(EmbeddingReader):

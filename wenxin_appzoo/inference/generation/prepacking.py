@@ -6,7 +6,6 @@ are all exact in bf16, as those of most published models are, is held so. Arithm
 
 from dataclasses import dataclass
 from functools import partial
-from inspect import isfunction
 from typing import cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from paddle import Tensor, nn
 
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
 from wenxin_appzoo.checkpoints.param_state import to_array, to_tensor
+from wenxin_appzoo.inference.compiling import is_stock
 from wenxin_appzoo.kernels.block import CompiledBlock
 from wenxin_appzoo.kernels.dense import linear_by_rows
 from wenxin_appzoo.kernels.grouped import Groups, grouped_by_rows
@@ -28,10 +28,10 @@ from wenxin_appzoo.quantization.matmuls import WeightOnlyLinear
 
 def prepack_weights(network: Decoder) -> None:
     """Afterwards the network can only generate: it cannot be trained or saved."""
-    if not (runs_natively(network.norm.weight) and _is_stock(network)):
+    if not (runs_natively(network.norm.weight) and is_stock(network)):
         return
     _prepack(network)
-    if type(table := network.embeddings["word"]) is Embedding and _is_stock(table):
+    if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
         network.embeddings["word"] = _PackedEmbedding(_narrowest(to_array(table.weight)))
     for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
         if compiled := _compiled(block):
@@ -43,30 +43,18 @@ def _run(block: CompiledBlock, rope: Rope, hidden: Tensor, context: Context) -> 
     return block(hidden, angles.cos, angles.sin, cast(DecodeBatch, context.layout))
 
 
-def _is_stock(layer: nn.Layer) -> bool:
-    """Only a layer of ours, with nothing overridden, is known to equal its fast path."""
-    kind = type(layer)
-    if kind in (nn.LayerList, nn.LayerDict):
-        return True
-    code = kind, *filter(isfunction, vars(kind).values())
-    is_ours = all(it.__module__.startswith("wenxin_appzoo.") for it in code)
-    overridden = any(callable(getattr(kind, name, None)) for name in vars(layer))
-    hooked = layer._forward_pre_hooks or layer._forward_post_hooks or getattr(layer, "wrappers", ())
-    return is_ours and not (overridden or hooked)
-
-
 def _prepack(layer: nn.Layer) -> None:
     """Any other layer may read the weights of those below it."""
     if isinstance(layer, Linear) and layer.matmul is float_matmul:
         layer.matmul = _Packed(_narrowest(to_array(layer.weight).swapaxes(-1, -2)))
         layer.weight._clear_data()
-    for inner in filter(_is_stock, layer.children()):
+    for inner in filter(is_stock, layer.children()):
         _prepack(inner)
 
 
 def _compiled(block: nn.Layer) -> CompiledBlock | None:
-    is_stock = type(block) is DecoderBlock and all(map(_is_stock, block.sublayers(True)))
-    if not (is_stock and block.is_llama_like()):
+    is_ours = type(block) is DecoderBlock and all(map(is_stock, block.sublayers(True)))
+    if not (is_ours and block.is_llama_like()):
         return None
     products = []
     for layer in (block.qkv, block.attention_out, block.gate_up, block.down):

@@ -1,4 +1,5 @@
-// A dense decoder block in one call. For one new token, Python would cost as much as the products.
+// A dense block in one call. For one new token, Python would cost as much as the products, and
+// for short texts in a small encoder a fifth as much.
 #pragma once
 
 #include "attention.h"
@@ -47,4 +48,38 @@ inline void decoder_block(const float* hidden, float* out, float* scratch, const
   gate_up.apply(a, nullptr, b, rows);
   swiglu(b, nullptr, a, rows, down.inputs);
   down.apply(a, attended, out, rows);
+}
+
+// The kernels of `EncoderBlock.forward`, to the last bit too. Its matrices have a row for each
+// input, and a norm's `weights` are its gain.
+inline void encoder_block(const float* hidden, float* out, const Index* table, const Index* bounds,
+                          Index sequences, Index heads, float epsilon) {
+  Layer layers[6];
+  std::memcpy(layers, table, sizeof layers);
+  auto [qkv, attention_out, attention_norm, up, down, output_norm] = layers;
+  Index rows = bounds[sequences], width = qkv.inputs;
+  static thread_local Scratch for_wide, for_narrow;
+  float* wide = for_wide.floats(rows * std::max(qkv.outputs, up.outputs));
+  float* narrow = for_narrow.floats(rows * width);
+  auto apply = [&](const Layer& layer, const float* x, float* y) {
+    matmul(x, layer.weights, layer.bias, y, rows, layer.outputs, layer.inputs, false, false, 0,
+           layer.storage == kBf16);
+  };
+  auto add_and_norm = [&](const Layer& norm, const float* residual, float* y, float* to) {
+    each_row(rows, width, [&](Index row) {
+      Index at = row * width;
+      sweep(width, [&](auto p) { p.store(y + at, p.load(residual + at) + p.load(y + at)); });
+      norm_row(y + at, static_cast<const float*>(norm.weights), norm.bias, to + at, width, epsilon);
+    });
+  };
+
+  apply(qkv, hidden, wide);
+  attend(wide, nullptr, narrow, bounds, sequences, 1, heads, heads, width / heads, 0, 0, false,
+         false, 0, 0);
+  apply(attention_out, narrow, out);
+  add_and_norm(attention_norm, hidden, out, narrow);
+  apply(up, narrow, wide);
+  gelu(wide, nullptr, wide, rows * up.outputs);
+  apply(down, wide, out);
+  add_and_norm(output_norm, narrow, out, out);
 }

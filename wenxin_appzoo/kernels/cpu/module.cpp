@@ -95,6 +95,7 @@ PyMethodDef kernels[] = {
     KERNEL(round_to),
     KERNEL(transpose),
     KERNEL(decoder_block),
+    KERNEL(encoder_block),
     KERNEL(geglu),
     KERNEL(norm_heads),
     KERNEL(norm_heads_backward),

@@ -1,0 +1,64 @@
+"""Running an encoder's blocks as one compiled call each, on a CPU."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import isfunction
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from wenxin_appzoo.kernels.attention import Layout, Packed
+from wenxin_appzoo.kernels.block import CompiledEncoderBlock
+from wenxin_appzoo.kernels.native import runs_natively
+from wenxin_appzoo.networks.layers.basic import Linear, float_matmul
+from wenxin_appzoo.networks.layers.encoder import EncoderBlock
+
+_LAYERS = ("qkv", "attention_out", "attention_norm", "up", "down", "output_norm")
+
+
+def compile_blocks(network: nn.Layer) -> None:
+    """Afterwards they can only predict."""
+    for block in filter(_can_compile, network.sublayers()):
+        layers = [(getattr(block, name).weight, getattr(block, name).bias) for name in _LAYERS]
+        compiled = CompiledEncoderBlock(layers, block.spec.heads, block.spec.output_norm.epsilon)
+        block.forward = partial(_run, compiled, block.forward)
+
+
+def is_stock(layer: nn.Layer) -> bool:
+    """Only a layer of ours, with nothing overridden, is known to equal its fast path."""
+    kind = type(layer)
+    if kind in (nn.LayerList, nn.LayerDict):
+        return True
+    code = kind, *filter(isfunction, vars(kind).values())
+    is_ours = all(it.__module__.startswith("wenxin_appzoo.") for it in code)
+    overridden = any(callable(getattr(kind, name, None)) for name in vars(layer))
+    hooked = layer._forward_pre_hooks or layer._forward_post_hooks or getattr(layer, "wrappers", ())
+    return is_ours and not (overridden or hooked)
+
+
+def _can_compile(block: Any) -> bool:
+    if type(block) is not EncoderBlock or not all(map(is_stock, block.sublayers(True))):
+        return False
+    spec, layers = block.spec, [getattr(block, name) for name in _LAYERS]
+    norms = {(it.rms, it.offset, it.epsilon) for it in (spec.attention_norm, spec.output_norm)}
+    is_berts = not spec.pre_norm and spec.activation == "gelu"
+    return (
+        is_berts
+        and norms == {(False, 0, spec.output_norm.epsilon)}
+        and all(it.spec == getattr(spec, name) for name, it in zip(_LAYERS, layers, strict=True))
+        and all(it.bias is not None and runs_natively(it.bias) for it in layers)
+        and all(it.matmul is float_matmul for it in layers if isinstance(it, Linear))
+    )
+
+
+def _run(
+    compiled: CompiledEncoderBlock,
+    plain: Callable[..., Tensor],
+    hidden: Tensor,
+    layout: Layout,
+    first_only: bool,
+) -> Tensor:
+    if first_only or not isinstance(layout, Packed) or paddle.is_grad_enabled():
+        return plain(hidden, layout, first_only)
+    return compiled(hidden, layout)
