@@ -8,8 +8,6 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.column_names import is_known_name, plain
@@ -173,6 +171,10 @@ class RerankerReader(RetrievalReader):
 
         def pair(query: list[int], document: list[int]) -> Encoded:
             a, b = truncate_pair(query, document, limit - tokenizer.special_count(pair=True))
+            if a > b and len(query) <= len(
+                document
+            ):  # `tokenizers` gives an odd one to the longer.
+                a, b = b, a
             ids, types = tokenizer.wrap(query[:a], document[:b])
             return Encoded(ids, types, a < len(query) or b < len(document))
 
@@ -289,8 +291,8 @@ class EmbeddingReader(RetrievalReader):
     def _sequence(tokens: list[int], prompt: int, limit: int, assets: Assets) -> Encoded:
         room = limit - assets.tokenizer.special_count(pair=False)
         ids = assets.tokenizer.wrap(tokens[:room])[0] or [assets.tokenizer.pad_id]
-        types = np.where(np.arange(len(ids)) < prompt, IN_PROMPT, 0)
-        return Encoded(ids, types.tolist(), len(tokens) > room)
+        types = [IN_PROMPT] * prompt + [0] * len(ids)
+        return Encoded(ids, types[: len(ids)], len(tokens) > room)
 
 
 class CorpusReader(EmbeddingReader):
