@@ -82,6 +82,7 @@ def own_classes(here, monkeypatch):
             monkeypatch.setattr(each, "_added", dict(each._added))
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
+    registry.Registry.additions += 1  # Or a schema with those classes would stay cached.
     for module in here.glob("*.py"):
         sys.modules.pop(module.stem, None)
 

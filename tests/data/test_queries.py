@@ -143,6 +143,18 @@ def test_texts_that_are_names_of_columns_hide_no_earlier_row(load):
     assert len(load(write("a.tsv", [("天", "地"), ("question", "answer"), ("人", "山")]))[0]) == 3
 
 
+def test_naming_the_two_texts_leaves_a_score_unused(load):
+    write_lines("a.jsonl", [{"question": q, "answer": a, "score": 15 * n} for q, a, n in SCORED])
+    examples, report = load("a.jsonl", columns={"query": "question", "positive": "answer"})
+    assert "score" not in examples.names and report.unused_keys == ["score"]
+
+
+def test_a_list_in_a_cell_may_have_gaps_and_objects(load):
+    rows = [["query", "pos", "neg"], ["天", "[{'text': '金'}]", "['水', nan]"]]
+    expected = load(write("a.tsv", [("天", "金", "水")]))[0]
+    assert load(table("a.csv", rows))[0].fingerprint() == expected.fingerprint()
+
+
 def test_a_bad_first_score_makes_no_triples(load):
     with pytest.raises(UserError, match=r"a.csv:1: the score is 'n/a', not a number"):
         load(table("a.csv", [["天", "地", "n/a"], *SCORED]))
@@ -159,6 +171,7 @@ def test_a_bad_first_score_makes_no_triples(load):
             {"columns": {"negative": "othre"}},
             "Did you mean 'other'",
         ),
+        ([["premise", "hypothesis", "label"], *SCORED], {}, "there is no query among"),
         (FLAT, {"columns": {"negativ": 3}}, "Did you mean 'negative'"),
     ],
 )
@@ -175,11 +188,12 @@ def test_what_is_cut_or_left_out_is_counted(load, said):
     assert "1 row(s) list a positive among their negatives" in said()
 
 
-def test_a_validation_split_keeps_a_querys_rows_together(encoder):
+@pytest.mark.parametrize(
+    "split", [{"validation_split": 0.3}, {"fold": {"count": 3, "held_out": 3, "stratified": True}}]
+)
+def test_a_split_keeps_a_querys_rows_together(encoder, split):
     rows = [{"query": it["query"], "pos": text} for it in groups(10, 3) for text in it["neg"]]
-    config = retrieval_config(
-        "Embedding", encoder, write_lines("a.jsonl", rows), validation_split=0.3
-    )
+    config = retrieval_config("Embedding", encoder, write_lines("a.jsonl", rows), **split)
     inputs = find_inputs(load_config(config, (), "check"), resume=False)
     asked = []
     for reader in inputs.readers.values():
@@ -194,9 +208,9 @@ def test_a_validation_split_keeps_a_querys_rows_together(encoder):
         ("Reranker", groups(4), {}, "has no negatives.*wenxin mine"),
         (
             "Reranker",
-            [it | {"score": 4 * n} for n, it in enumerate(scored_pairs(2))],
+            [it | {"score": 4 * n - 1} for n, it in enumerate(scored_pairs(2))],
             {},
-            "max_score.*0 to 4",
+            "from -1 to 3.*max_score",
         ),
         (
             "Embedding",
@@ -204,6 +218,8 @@ def test_a_validation_split_keeps_a_querys_rows_together(encoder):
             {},
             "the same score in every row",
         ),
+        ("Embedding", groups(4), {"corpus_path": "a.jsonl"}, "searched by dev or test queries"),
+        ("Embedding", groups(4), {"prompts": {"document": "a", "passage": "b"}}, "differ"),
         ("Embedding", groups(4), {"batch_size": 1}, "nothing to be compared with"),
         ("Embedding", groups(4), {"model": {"matryoshka_dims": [32]}}, "at most the vectors' 16"),
         ("Embedding", groups(4), {"model": {"pooling": "cls+maen"}}, "Did you mean 'mean'"),

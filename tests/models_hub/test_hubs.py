@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.models_hub.repositories import ADAPTER, MODEL, SMALL, contents, refuse, sharded
+from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.cli import main
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.models.pooling_options import embedder_settings
 from wenxin_appzoo.models_hub.fetch import fetch, fetch_config, fetch_pinned
 from wenxin_appzoo.models_hub.snapshots import HUBS
 
@@ -63,14 +65,15 @@ def test_the_modules_of_an_embedding_model_come_with_it(server, hub, tmp_path):
         assert not any((folder / name).exists() for name in unwanted)
 
 
-def test_a_cache_without_modules_still_opens_offline(server, hub, said):
+def test_a_cache_without_modules_still_opens_offline(server, hub):
     server.publish("owner/model", MODEL | MODULES)
     folder = fetch(f"{hub}:owner/model")
     for name in MODULES:  # As the first release left it.
         (folder / name).unlink()
     kept = go_down(server)
     assert fetch(f"{hub}:owner/model") == folder
-    assert "lacks the model's pooling and prompts" in said()
+    with pytest.raises(UserError, match="lacks the model's pooling, and its hub is out of reach"):
+        embedder_settings(SavedModel(folder, folder))
     server.files |= kept
     assert (fetch(f"{hub}:owner/model") / "1_Pooling/config.json").read_bytes() == b"p"
 

@@ -4,6 +4,7 @@ import csv
 from itertools import islice
 
 import numpy as np
+import peft
 import pytest
 import sentence_transformers as st
 import torch
@@ -20,6 +21,7 @@ from tests.retrieval import (
     retrieval_config,
     scored_pairs,
     texts,
+    write_embedder,
 )
 from tests.support import ENCODER, curve, shared, write, write_encoder
 from tests.zoo import write_lines
@@ -127,6 +129,18 @@ def test_each_setting_of_a_folder_is_honored_and_exported(here, case):
             assert_close(model.encode(given, prompt_name=name), expected)
 
 
+@pytest.mark.parametrize(
+    "prompts", [{"query": "好", "document": ""}, {"query": "好", "passage": "差"}]
+)
+def test_an_export_gives_each_role_our_prompt(here, prompts):
+    write_embedder(here / "model", prompts=prompts, default_prompt_name="query")
+    wenxin.export("model", "export", "sentence-transformers")
+    ours = wenxin.load("model")
+    expected = ours.encode(TEXTS, prompt=[*prompts.values()][1])
+    assert_close(ours.encode(TEXTS, prompt_name="document"), expected)
+    assert_close(st.SentenceTransformer("export").encode_document(TEXTS), expected)
+
+
 def their_gradient(model, loss, prefix):
     loss.backward()
     named = ((name.removeprefix(prefix), it.grad) for name, it in model.named_parameters())
@@ -185,6 +199,16 @@ def test_a_rerankers_loss_and_gradient(here, scored):
     given = [pair[:2] for pair in pairs]
     ours = [row["score"] for row in wenxin.load("run").predict(given)]
     assert_close(st.CrossEncoder("export").predict(given), ours)
+
+
+def test_an_adapter_of_pefts_on_a_reranker(here):
+    theirs, pairs = tiny_reranker(here), [("天地", text) for text in TEXTS]
+    before = theirs.predict(pairs)
+    lora = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    peft.get_peft_model(theirs.model, lora).save_pretrained("adapter")
+    ours = [row["score"] for row in wenxin.load("model+adapter").predict(pairs)]
+    assert_close(ours, theirs.predict(pairs))
+    assert np.abs(ours - before).max() > 1e-3
 
 
 def scores_of(kind, rows, **reader):

@@ -56,6 +56,7 @@ def test_one_text_or_the_models_own_ids(served):
     [
         ({"input": [[9, 10, 11]]}, "check_embedding_ctx_length"),
         ({"input": [[1, 10**6, 2]]}, "not this model's"),
+        ({"input": [1, 9, 2], "extra_body": {"prompt_name": "query"}}, "before token ids"),
         ({"input": [7, "天"]}, "takes one text"),
         ({"input": []}, "'input'"),
         ({"input": ["天"] * 2049}, "2048 are allowed"),

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from safetensors.numpy import load_file
 
 import wenxin_appzoo as wenxin
 from tests.resuming import assert_resumes
@@ -262,3 +263,103 @@ def test_mining_takes_the_nearest_texts_that_are_not_too_near(embedder, capsys):
         passed_over[row["query"]] = len(others) - len(far)
     assert result["passed_over"] == sum(passed_over.values()) > 0 and result["negatives"] > 20
     assert main(command) == 2 and "name a new file" in capsys.readouterr().err
+
+
+def dev_scores(kind, start, dev, *overrides, **reader):
+    config = retrieval_config(kind, start, write_lines("train.jsonl", groups(4, 1)), dev, rate=0)
+    config["dataset_reader"]["dev_reader"]["config"] |= reader
+    scores = wenxin.train(config, overrides)["dev"]
+    return {name: score for name, score in scores.items() if name != "loss"}
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "Reranker"])
+def test_triples_score_as_their_lists_do(encoder, kind):
+    rows = [it | {"pos": it["neg"][:1], "neg": it["neg"][1:]} for it in groups(8, 6)]
+    triples = [(it["query"], *it["pos"], text) for it in rows for text in it["neg"]]
+    expected = dev_scores(kind, encoder, write_lines("a.jsonl", rows))
+    assert 0 < expected["ndcg_at_10"] < 1
+    assert dev_scores(kind, encoder, write("a.tsv", triples)) == pytest.approx(expected)
+
+
+def test_fewer_queries_still_search_the_whole_corpus(encoder):
+    rows = [{"query": it["query"], "pos": it["neg"]} for it in groups(12, 1)]
+    write(
+        "corpus.tsv",
+        [("id", "title", "body"), *((n, "a", it) for n, it in enumerate(texts(200, 7)))],
+    )
+    corpus = {"corpus_path": "corpus.tsv", "columns": {"text_a": "body"}}
+    expected = dev_scores("Embedding", encoder, write_lines("a.jsonl", rows[:8]), **corpus)
+    assert expected["recall_at_10"] < 1
+    more = write_lines("b.jsonl", rows)
+    found = dev_scores("Embedding", encoder, more, "trainer.max_eval_batches=1", **corpus)
+    assert found == pytest.approx(expected)
+
+
+SUBCLASSES = """
+from dataclasses import dataclass
+from wenxin_appzoo import Model, Reader, option, register
+
+Ranking = Model.by_name("Ranking")
+
+
+@register
+class Mine(Reader.by_name("EmbeddingReader")):
+    pass
+
+
+@register
+class Embedding(Ranking):
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Ranking.Options):
+        pooling: str = option("avg", "A key of its own.")
+
+    def vectors(self, tokens):
+        return self.pooler(self.network.pool(tokens))
+"""
+
+
+def test_a_subclassed_reader_or_a_stated_config_loses_nothing(embedder, own_classes):
+    write("mine.py", SUBCLASSES.partition("@register\nclass Embedding")[0])
+    config = retrieval_config("Embedding", embedder, write_lines("a.jsonl", groups(8)), rate=0)
+    changes = ["dataset_reader.train_reader.type=Mine", f"model.config_path={embedder}/config.json"]
+    wenxin.train(config | {"imports": ["mine"]}, changes)
+    ours, base = (
+        wenxin.load(it).encode(["天" * 30], prompt_name="query") for it in ("run", embedder)
+    )
+    np.testing.assert_allclose(ours, base, atol=1e-6)
+
+
+def test_a_users_names_do_not_clash_with_the_pooling(embedder, own_classes):
+    write("mine.py", SUBCLASSES)
+    data = write("a.tsv", [(it["query"], *it["pos"], *it["neg"]) for it in groups(8, 1)])
+    wenxin.train(retrieval_config("Embedding", embedder, data) | {"imports": ["mine"]})
+    assert "pooler.weight" in last_weights("run")
+    wenxin.train(retrieval_config("Ranking", embedder, data, rate=0))
+    theirs = load_file(embedder / "2_Dense/model.safetensors")["linear.bias"]
+    np.testing.assert_array_equal(last_weights("run")["pooling.dense.0.bias"], theirs)
+    wenxin.train(retrieval_config("Ranking", embedder, data, model={"pooling": "pooler"}))
+    assert "pooler.weight" in last_weights("run")
+
+
+def test_a_reranker_with_an_unknown_module_is_not_trained_without_it(encoder):
+    data = write_lines("a.jsonl", groups(8, 1))
+    wenxin.train(retrieval_config("Reranker", encoder, data))
+    folder = wenxin.export("run", "theirs", "sentence-transformers")
+    for name in ("wenxin.json", "checksums.xxh128"):
+        (folder / name).unlink()
+    write(folder / "modules.json", '[{"path": "", "type": "my.Scorer"}]')
+    with pytest.raises(UserError, match=r"the module my\.Scorer is not supported"):
+        wenxin.train(retrieval_config("Reranker", folder, data))
+
+
+def test_a_value_of_the_wrong_type_stops_only_what_reads_it(here):
+    folder = write_embedder(here / "model", prompts=["a"])
+    with pytest.raises(UserError, match="has the wrong type"):
+        wenxin.load(folder)
+    assert wenxin.check(retrieval_config("Classification", folder, write("a.tsv", reviews(8))))
+
+
+def test_an_older_name_of_the_settings_is_read(here):
+    folder = write_embedder(here / "model")
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_roberta_config.json")
+    assert wenxin.load(folder).reader.max_seq_len == 20

@@ -47,9 +47,11 @@ def check_data(config: Config) -> str:
     if config.trainer.best_metric and has_own_metrics(config, inputs):
         log.info("With classes of your own, trainer.best_metric is checked as the run starts.")
 
+    data |= {
+        phase: it.load(inputs.assets) for phase, it in inputs.readers.items() if phase not in data
+    }
     splits = {
-        reader.name: Split(reader, data[phase] if phase in data else reader.load(inputs.assets))
-        for phase, reader in inputs.readers.items()
+        it.name: Split(it, data[phase].from_data_path) for phase, it in inputs.readers.items()
     }
     splits |= _rows_to_predict(config, inputs)
     splits |= {name: Split(it, it.load(inputs.assets)) for name, it in inputs.extra_readers.items()}

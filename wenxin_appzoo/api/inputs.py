@@ -218,6 +218,9 @@ def _open_readers(
     readers: dict[str, Reader] = {}
     settings = trained.described.reader if trained else inherited
     for phase in phases:
+        stated = config.get(f"dataset_reader.{phase}_reader.type")
+        if inherited and settings and stated and _nearest_built_in(stated) == inherited["type"]:
+            settings = settings | {"type": stated}  # A user's subclass inherits as much.
         options = config.reader(f"{phase}_reader", settings)
         readers[phase] = READERS.find(options.type)(options, f"{phase}_reader")
         if phase == phases[0] and (phase == "train" or not described):

@@ -18,7 +18,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import atomic_text, why_unwritable
 from wenxin_appzoo.common.log import log, show_progress
 from wenxin_appzoo.common.signals import stoppable
-from wenxin_appzoo.data.options import LOCAL_KEYS, ReaderOptions
+from wenxin_appzoo.data.options import BATCHING_KEYS, LOCAL_KEYS, ReaderOptions
 from wenxin_appzoo.data.retrieval.readers import CorpusReader, EmbeddingReader
 from wenxin_appzoo.data.retrieval.rows import Group, identity, is_scored
 from wenxin_appzoo.data.tables import data_exists
@@ -26,6 +26,7 @@ from wenxin_appzoo.evaluation.retrieval import similarities, unit
 
 USUAL_NEGATIVES, USUAL_MARGIN = 5, 0.05
 _BATCH_SIZE = 32
+_NOT_READ = ("data_path", "corpus_path", "max_negatives", "validation_split", "fold")
 
 
 @stoppable()
@@ -48,12 +49,14 @@ def mine(
     """
     show_progress()
     _check(target := Path(to), [data, corpus or data], negatives, margin, skip)
+    if idle := sorted({*BATCHING_KEYS, *_NOT_READ} & set(reader or ())):
+        raise UserError(f"{idle[0]} does nothing in mining. See `wenxin mine --help`.")
     of_texts = {key: it for key, it in (reader or {}).items() if key not in LOCAL_KEYS}
     prediction = prepare_model(os.fspath(model), _BATCH_SIZE, {}, reader=of_texts)
     if not isinstance(prediction.reader, EmbeddingReader):
         raise UserError(f"{model} is no embedding model. Train an Embedding, or name another.")
     groups, documents = _read(prediction, os.fspath(data), corpus, reader or {})
-    queries, wanted = _distinct(group.query for group in groups), defaultdict(set)
+    queries, wanted = _distinct(group.query for group in groups), defaultdict[int, set[int]](set)
     places = {key: place for place, key in enumerate(documents)}
     for group in groups:
         wanted[identity(group.query)] |= {places[identity(text)] for text in group.positives}
@@ -91,7 +94,7 @@ def mine(
 def _check(to: Path, inputs: list[ModelName], negatives: int, margin: float, skip: int) -> None:
     if negatives < 1 or skip < 0 or not margin < 1:
         raise UserError("--negatives must be at least 1, --skip at least 0, and --margin below 1.")
-    if missing := [path for path in map(os.fspath, inputs) if not data_exists(path)]:
+    if missing := [path for path in inputs if not data_exists(str(path))]:
         raise UserError(f"'{missing[0]}' does not exist.")
     if to.exists() or to.suffix.lower() != ".jsonl":
         raise UserError(f"{to}: name a new file that ends in .jsonl.")
@@ -103,7 +106,8 @@ def _read(
     prediction: Prediction, data: str, corpus: ModelName | None, stated: Mapping[str, Any]
 ) -> tuple[list[Group], dict[int, str]]:
     """The rows, and every document by its identity."""
-    block = adopt({"config": {**stated, "data_path": data}}, Origin(COMMAND_LINE))
+    paths = {"data_path": data, "corpus_path": corpus}
+    block = adopt({"config": {**stated, **paths}}, Origin(COMMAND_LINE))
     block.fill_from(adopt(prediction.saved.described.reader, Origin("the saved model")))
     reader = EmbeddingReader(checked(ReaderOptions, block), "data")
     if is_scored(reader.load(prediction.assets)):

@@ -46,7 +46,7 @@ def audit(
     _check(whole)
     inputs, run = find_inputs(whole, resume=False, weights=False), Path(whole.trainer.output_path)
     data = load_data(whole, inputs)
-    splits = {phase: Split(inputs.readers[phase], examples) for phase, examples in data.items()}
+    splits = {phase: Split(inputs.readers[phase], it.from_data_path) for phase, it in data.items()}
     with claimed(run / FOLDER):
         summary: dict[str, Any] = {"lists": list_repeats(splits, inputs.assets, run), "notes": []}
         choices = inputs.model.choices

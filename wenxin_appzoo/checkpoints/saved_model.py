@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -68,9 +69,10 @@ class SavedModel:
 
         Raises UserError if it cannot be run as it was trained.
         """
-        if self.manifest or self.stated_config:
+        if self.manifest or not self.weights or (self.stated_config and not self._own_config):
             return None
-        kinds = (it for it in map(MODELS.options_of, MODELS.names) if "recognize" in vars(it))
+        kinds = [it for it in map(MODELS.options_of, MODELS.names) if "recognize" in vars(it)]
+        kinds = [it for it in kinds if not (self.stated_config and it.pretrains)]
         found = next(filter(None, (options.recognize(self) for options in kinds)), None)
         return found and replace(found, format="pretrained", generates=False)
 
@@ -121,8 +123,7 @@ class SavedModel:
 
     @cached_property
     def config_path(self) -> Path | None:
-        found = (path for name in _CONFIG_FILES for path in sorted(self.folder.glob(name)))
-        return self.stated_config or next(found, None)
+        return self.stated_config or self._own_config
 
     @cached_property
     def network(self) -> Network:
@@ -217,8 +218,9 @@ class SavedModel:
         if (self.folder / f"model{INDEX_SUFFIX}").is_file():
             return open_saved(self.folder / WEIGHTS_FILE)
         tensors = open_tensors(self.weights or self.folder)
-        dense = None if self.has_our_names else self._known and self._known.model.get("dense")
-        return tensors | dense_tensors(self.folder) if dense else tensors
+        with suppress(UserError):  # A Model that needs these has refused the folder before.
+            tensors |= dense_tensors(self.folder)
+        return tensors
 
     def read(self, name: str, network: Network) -> np.ndarray:
         """One of the network's tensors, in the type that it is stored in."""
@@ -227,6 +229,11 @@ class SavedModel:
 
     def described_by(self, config_path: Path | None) -> "SavedModel":
         return replace(self, stated_config=config_path) if config_path else self
+
+    @cached_property
+    def _own_config(self) -> Path | None:
+        found = (path for name in _CONFIG_FILES for path in sorted(self.folder.glob(name)))
+        return next(found, None)
 
     @cached_property
     def _known(self) -> Manifest | None:

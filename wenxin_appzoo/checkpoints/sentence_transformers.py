@@ -3,8 +3,8 @@ from them. Whatever would change a vector is honored or refused.
 """
 
 import json
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,13 @@ from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, reading
 from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, write_tensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
-from wenxin_appzoo.models_hub.layout import CONFIG, MODULE_SETTINGS, MODULES, PROMPT_SETTINGS
+from wenxin_appzoo.models_hub.layout import (
+    CONFIG,
+    MODULE_SETTINGS,
+    MODULES,
+    OLDER_MODULE_SETTINGS,
+    PROMPT_SETTINGS,
+)
 from wenxin_appzoo.networks.checks import require_only, without_nulls
 
 Json = dict[str, Any]
@@ -53,6 +59,21 @@ class _Module(NamedTuple):
         return without_nulls(read_json(self.folder / CONFIG))
 
 
+def _of_any_json(read: Callable[..., tuple[Json, Json]]) -> Callable[..., tuple[Json, Json]]:
+    @wraps(read)
+    def checked(folder: Path, *rest: Json) -> tuple[Json, Json]:
+        try:
+            return read(folder, *rest)
+        except (TypeError, AttributeError) as error:
+            raise UserError(
+                f"{folder}: a value in the JSON files of its modules has the wrong type ({error}). "
+                "Correct it, or download the model again."
+            ) from None
+
+    return checked
+
+
+@_of_any_json
 def read_embedder(folder: Path) -> tuple[Json, Json]:
     """The keys of `model`, and of a reader's `config`."""
     modules = _modules(folder)
@@ -79,6 +100,7 @@ def read_embedder(folder: Path) -> tuple[Json, Json]:
     return model, reader | _text_settings(folder)
 
 
+@_of_any_json
 def read_reranker(folder: Path, config: Json) -> tuple[Json, Json]:
     """As `read_embedder`. Before `modules.json`, the activation was in `config.json`."""
     if (folder / MODULES).is_file():
@@ -180,7 +202,11 @@ def _settings(path: Path) -> Json:
 
 
 def _text_settings(folder: Path) -> Json:
-    settings = _settings(path := folder / MODULE_SETTINGS)
+    older = sorted(folder.glob(OLDER_MODULE_SETTINGS))
+    path = (
+        older[0] if older and not (folder / MODULE_SETTINGS).exists() else folder / MODULE_SETTINGS
+    )
+    settings = _settings(path)
     require_only(settings, _NO_OTHER_INPUTS, f"{path}:")
     if "message" in settings.get("modality_config", {}):
         raise UserError(

@@ -10,9 +10,12 @@ from wenxin_appzoo.models.model_options import ModelOptions
 from wenxin_appzoo.training.options import TrainerOptions
 
 # What a reader cannot use, and so neither inherits nor appears with in a resolved config.
-_ONE_PASS = dict.fromkeys(
-    ("epoch", "shuffle", "rows_per_epoch"), "outside training, each row is read once"
-)
+_ONE_PASS = {
+    **dict.fromkeys(
+        ("epoch", "shuffle", "rows_per_epoch"), "outside training, each row is read once"
+    ),
+    "max_negatives": "outside training, every negative is used",
+}
 UNUSED_READER_KEYS = {
     "train_reader": {},
     "dev_reader": _ONE_PASS,
@@ -20,6 +23,7 @@ UNUSED_READER_KEYS = {
     "predict_reader": {
         **_ONE_PASS,
         "skip_bad_rows": "prediction skips no row",
+        "corpus_path": "prediction searches nothing",
         "packing": "prompts are not packed",
         **dict.fromkeys(
             ("mask_history", "train_on_prompt", "train_on_empty_think"), "prediction has no loss"

@@ -163,6 +163,11 @@ class Examples:
                 columns[name] = _Ragged(column.values[start : starts[name]], lengths)
             yield Examples(columns)
 
+    @property
+    def from_data_path(self) -> "Examples":
+        """Without the rows that a Reader adds to those of its data, such as a corpus to search."""
+        return self
+
     def shortened(self, rows: int) -> "Examples":
         return self.take(np.arange(rows))
 

@@ -199,7 +199,7 @@ class Reader(Registrable):
         self.announce()
         if self.options.config.holds_out and not self.predicting:
             rows: Iterator[tuple[Mapping[str, Any], Any]]
-            if (fold := self.options.config.fold) and fold.stratified:
+            if (fold := self.options.config.fold) and fold.stratified and assets.labels:
                 rows = as_encoded(examples, self.answers(examples, assets), self.report)
             else:
                 rows = (

@@ -78,8 +78,8 @@ class EmbeddingInference(RetrievalInference):
 
         `prompt_name` is `query`, `document`, or another of the model's prompts.
         """
-        if prompt is not None and prompt_name is not None:
-            raise UserError("Give prompt or prompt_name, not both.")
+        if prompt is not None and (prompt_name is not None or not isinstance(prompt, str)):
+            raise UserError("Give prompt as a text, or prompt_name, but not both.")
         size = _count("dimensions", dimensions, self.dimensions) or self.dimensions
         prompt = self.reader.prompt_named(prompt_name) if prompt is None else prompt
         items = as_items(texts, self.reader)

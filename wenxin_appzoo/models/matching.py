@@ -15,6 +15,7 @@ from wenxin_appzoo.models.metrics import auc, best_threshold
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import MatchingOptions, RankingOptions, TowerMatchingOptions
 from wenxin_appzoo.models.pooling import Pooling
+from wenxin_appzoo.models.pooling_options import pools
 from wenxin_appzoo.models.probabilities import USUAL_THRESHOLD, can_fit_threshold
 from wenxin_appzoo.networks.encoder import EncoderNetwork
 from wenxin_appzoo.networks.layers.basic import Dropout, linear
@@ -53,7 +54,8 @@ class TowerMatching(Matcher):
         self, options: TowerMatchingOptions, config: EncoderNetwork, assets: Assets
     ) -> None:
         super().__init__(options, config, assets)
-        width, std = options.pooled_size(config.output_size), config.initializer_range
+        width, std = config.output_size, config.initializer_range
+        width = options.pooled_size(width) if pools(options) else width
         _add_pooling(self)
         self.dropout = Dropout(config.classifier_dropout)
         self.comparer = linear(4 * width, options.hid_dim, std)
@@ -148,14 +150,14 @@ class Ranking(Ranker):
 
 def _add_pooling(model: Model) -> None:
     config: Any = model.config
-    if model.options.pooling:
+    if pools(model.options):
         model.pooling = Pooling(model.options, config)
     else:
         model.pooler = linear(config.output_size, config.output_size, config.initializer_range)
 
 
 def _vectors(model: Model, tokens: Tokens) -> Tensor:
-    if model.options.pooling:
+    if pools(model.options):
         return model.pooling(model.network, tokens)
     return pooled_states(model, tokens)
 

@@ -18,7 +18,7 @@ from wenxin_appzoo.models.class_weights import ClassWeightOptions
 from wenxin_appzoo.models.distillation import Teacher
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions
 from wenxin_appzoo.models.optimization import Optimization
-from wenxin_appzoo.models.pooling_options import PoolingOptions, inheriting
+from wenxin_appzoo.models.pooling_options import PoolingOptions, pools, with_pretrained_pooling
 from wenxin_appzoo.models.threshold_tuning import ThresholdTuningOptions
 from wenxin_appzoo.networks.base import Network
 
@@ -98,12 +98,14 @@ class TowerOptions(PoolingOptions):
 
     def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
         own = self
-        if not self.pooling and MODELS.is_built_in(self.type):  # A subclass may use the pooler.
+        if pools(self) and self.pooling == "pooler":
+            own = replace(self, pooling=None)
+        elif MODELS.is_built_in(self.type):  # A user's subclass may count on the pooler.
             try:
-                own = inheriting(self, saved, "pooling", "dense")
+                own = with_pretrained_pooling(self, saved)
             except UserError as error:
-                raise UserError(f"{error} Or set model.pooling, to use only its network.") from None
-        if own.pooling != self.pooling:
+                raise UserError(f"{error} Or set model.pooling to pooler.") from None
+        if own.pooling and own.pooling != self.pooling:
             log.info(f"The vectors are pooled as in {saved.folder}: {own.pooling}.")
         return super(TowerOptions, own).validate(config, saved, trained)
 

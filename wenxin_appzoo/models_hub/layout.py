@@ -1,5 +1,6 @@
 """Which files make a model, in Wenxin's layout and in Hugging Face's."""
 
+import fnmatch
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -35,6 +36,7 @@ SETTINGS = (
 )
 # Of sentence-transformers, which also has a folder for each of its modules, such as `1_Pooling`.
 MODULES, MODULE_SETTINGS = "modules.json", "sentence_bert_config.json"
+OLDER_MODULE_SETTINGS = "sentence_*_config.json"  # With the name of another family.
 PROMPT_SETTINGS = "config_sentence_transformers.json"
 FAST_TOKENIZER = "tokenizer.json"
 VOCABULARIES = (
@@ -63,7 +65,7 @@ def weights_among(files: Collection[str]) -> list[str]:
 def module_files(files: Collection[str], weights: bool) -> list[str]:
     """Those of sentence-transformers. Its list comes last, and so is there only with the rest."""
     folders = {name.partition("/")[0] for name in files if re.match(r"\d+_\w+/", name)}
-    names = [MODULE_SETTINGS, PROMPT_SETTINGS]
+    names = [*fnmatch.filter(files, OLDER_MODULE_SETTINGS), PROMPT_SETTINGS]
     for folder in sorted(folders):
         formats = [name for name in WEIGHTS if weights and f"{folder}/{name}" in files]
         names += [f"{folder}/{name}" for name in (CONFIG, *formats[:1])]

@@ -25,6 +25,7 @@ HUBS = {
 DEFAULT_HUB = "huggingface"
 
 _unchecked: set[Path] = set()  # Folders that this process has already warned of.
+lacking_modules: set[Path] = set()  # Folders that are used offline without those files.
 
 
 def snapshot(source: Repository, part: Part) -> tuple[Path, Repository]:
@@ -120,6 +121,7 @@ def _complete(hub: Hub, revision: str | None, part: Part) -> tuple[Path, Reposit
         if listing.files[name].size is None:  # Some mirrors list none.
             listing.files[name] = File((folder / name).stat().st_size)
             _record(hub, listing)
+    lacking_modules.discard(folder)
     return folder, pinned
 
 
@@ -130,10 +132,7 @@ def _without_modules(hub: Hub, revision: str | None, part: Part) -> tuple[Path, 
         return None
     if set(lacking(held.folder, files, part)) - set(module_files(files, weights=True)):
         return None
-    log.warning(
-        f"{hub.endpoint} is out of reach, and {held.folder} lacks the model's pooling and prompts. "
-        "A classifier needs neither. Vectors will not be this model's until they are downloaded."
-    )
+    lacking_modules.add(held.folder)
     return held.folder, Repository(hub.repo, held.commit, hub.name)
 
 

@@ -31,7 +31,8 @@ def limit_evaluation(
     for phase, examples in data.items():
         if phase == "train" or not batches:
             continue
-        if (rows := rows_in_batches(examples.lengths, batching[phase], batches)) < len(examples):
-            log.info(f"Only {rows} of the {len(examples)} {phase} rows are scored.")
+        own = examples.from_data_path
+        if (rows := rows_in_batches(own.lengths, batching[phase], batches)) < len(own):
+            log.info(f"Only {rows} of the {len(own)} {phase} rows are scored.")
             limited[phase] = examples.shortened(rows)
     return limited

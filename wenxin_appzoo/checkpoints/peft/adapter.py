@@ -163,7 +163,7 @@ class PeftAdapter(SavedModel):
         """With the classes of its head. PEFT saves no names, but a `config.json` may have them."""
         if not (count := self.changes.rows_of("classifier.weight")):
             return self.on.stated
-        if count == 1:
+        if count == 1 and not self.on.has_head("SequenceClassification"):
             raise UserError(f"{self.folder} has a head for regression, which is not supported.")
         own = self.folder / "config.json"
         config = self.on.stated | (read_json(own) if own.is_file() else {})

@@ -16,15 +16,17 @@ from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.data.retrieval.options import RetrievalConfig
 from wenxin_appzoo.data.tables import Row, data_files, is_empty, read_rows
 
-QUERY_NAMES = "query|anchor|question1?|(text|sentence)_?[1a]|premise|问题1?|查询|问句|(句子|文本)1"
+QUERY_NAMES = "query|anchor|question1?|(text|sentence)_?[1a]|问题1?|查询|问句|(句子|文本)1"
 DOCUMENT_NAMES = (
-    "document|doc|passage|context|answer|response|question2|(text|sentence)_?[2b]|hypothesis"
+    "document|doc|passage|context|answer|response|question2|(text|sentence)_?[2b]"
     "|文档|段落|答案|回答|(问题|句子|文本)2"
 )
+POSITIVE_NAMES = "(pos|positives?)(_(passages|texts?))?|chosen|正例|正样本"
+CORPUS_COLUMN = "text_a"  # In `config.columns`, as for any texts to predict.
 # The best names of each role first.
 _ROLES = {
     "query": [QUERY_NAMES],
-    "positive": ["(pos|positives?)(_(passages|texts?))?|chosen|正例|正样本", DOCUMENT_NAMES],
+    "positive": [POSITIVE_NAMES, DOCUMENT_NAMES],
     "negative": [
         r"((hard_)?(neg|negatives?)(_(passages|texts?))?|rejected|负例|负样本|text_c)_?\d*"
     ],
@@ -45,7 +47,9 @@ class RetrievalFiles:
     def __init__(self, config: RetrievalConfig) -> None:
         self._config, self._described = config, set[Path]()
         self._roles_of = lru_cache(maxsize=64)(self._by_name)
-        for role in config.columns.keys() - _ROLES.keys():
+        of_corpus = CORPUS_COLUMN if getattr(config, "corpus_path", None) else None
+        self._stated = {role: it for role, it in config.columns.items() if role != of_corpus}
+        for role in self._stated.keys() - _ROLES.keys():
             raise UserError(
                 f"config.columns names '{role}', but the columns are {', '.join(_ROLES)}."
                 f"{did_you_mean(role, _ROLES)}"
@@ -89,13 +93,20 @@ class RetrievalFiles:
         else:  # Each object has keys of its own: one may have no negatives.
             names, cells = list(row.cells), dict(enumerate(row.cells.values()))
             roles = self._roles_of(tuple(map(str, names)))
+            self._describe(path, roles, names)
         values = {role: [cells[place] for place in roles.get(role, ())] for role in _ROLES}
         used = set(chain.from_iterable(roles.values()))
         unused = [str(name) for place, name in enumerate(names) if place not in used]
         return Record(values | {"unused": unused}, path, row.line)
 
+    def _describe(self, path: Path, roles: Roles, names: Sequence[str]) -> None:
+        if path not in self._described:
+            self._described.add(path)
+            said = (f"{role} is {_listed(names, at, ', ')}" for role, at in roles.items())
+            log.info(f"{path}: {'; '.join(said)}.")
+
     def _require_stated(self, path: Path, names: list[str]) -> None:
-        for role, column in self._config.columns.items():
+        for role, column in self._stated.items():
             if isinstance(column, str) and plain(column) not in map(plain, names):
                 raise UserError(
                     f"{path}: config.columns names '{column}' for the {role}, but the first rows "
@@ -104,7 +115,7 @@ class RetrievalFiles:
 
     def _header(self, rows: list[Row]) -> Row | None:
         """It may lie below a title."""
-        stated = {plain(it) for it in self._config.columns.values() if isinstance(it, str)}
+        stated = {plain(it) for it in self._stated.values() if isinstance(it, str)}
         if self._config.header is False and not stated:
             return None
         for place, row in enumerate(rows[: _MOST_TITLE_ROWS + 1]):
@@ -127,46 +138,44 @@ class RetrievalFiles:
         places: Any = {place: place for place in chain.from_iterable(roles.values())}
         if max(places) >= width:
             raise UserError(f"{path} has {width} column(s), fewer than config.columns needs.")
-        if path not in self._described:
-            self._described.add(path)
-            titles = (
-                [repr(it) for it in names] if names else [f"column {n + 1}" for n in range(width)]
-            )
-            said = (f"{role} is {', '.join(titles[p] for p in at)}" for role, at in roles.items())
-            log.info(f"{path}: {'; '.join(said)}.")
+        self._describe(path, roles, names or [f"column {n + 1}" for n in range(width)])
         return roles, Columns(places, names, width)
 
     def _by_name(self, names: tuple[str, ...]) -> Roles:
         spelled, roles = list(map(plain, names)), {}
-        for role, column in self._config.columns.items():
+        for role, column in self._stated.items():
             if isinstance(column, int) and 0 < column <= len(names):
                 roles[role] = [column - 1]
             elif plain(str(column)) in spelled:
                 roles[role] = [spelled.index(plain(str(column)))]
             elif role != "negative":
                 raise ValueError(f"'{column}' is missing")
-        for role in (role for role in _ROLES if role not in self._config.columns):
+        settled = {"score"} if {"query", "positive"} <= self._stated.keys() else set()
+        for role in (role for role in _ROLES if role not in {*self._stated, *settled}):
             free = [at for at in range(len(names)) if at not in chain(*roles.values())]
             named = ([at for at in free if re.fullmatch(it, spelled[at])] for it in _ROLES[role])
             if found := next(filter(None, named), None):
                 if len(found) > 1 and role != "negative":
-                    raise ValueError(f"{_both(names, found)} could be the {role}; {_remedy(names)}")
+                    raise ValueError(
+                        f"{_listed(names, found, ' or ')} could be the {role}; {_remedy(names)}"
+                    )
                 roles[role] = found
         spare = [at for at in range(len(names)) if at not in chain(*roles.values())]
         texts = [at for at in spare if holds(names[at]) in (Holds.TEXT, Holds.UNKNOWN)]
-        if not {"query", "positive"} & roles.keys() and len(texts) == 2:
+        is_nli = "premise" in spelled  # Its labels are classes, and a contradiction is the highest.
+        if not {"query", "positive"} & roles.keys() and len(texts) == 2 and not is_nli:
             roles = {"query": texts[:1], "positive": texts[1:], **roles}
         for role in ("query", "positive"):
             if role not in roles:
                 raise ValueError(
                     f"there is no {role} among {', '.join(names):.200}; {_remedy(names)}"
                 )
-        if "negative" in roles and "score" not in self._config.columns:
+        if "negative" in roles and "score" not in self._stated:
             roles.pop("score", None)  # Such as a teacher's margin.
         return roles
 
     def _by_position(self, rows: list[Row], width: int) -> Roles:
-        if stated := self._config.columns:
+        if stated := self._stated:
             if not {"query", "positive"} <= stated.keys() or min(map(int, stated.values())) < 1:
                 raise ValueError(
                     "without a header, config.columns must give the number, from 1, of the "
@@ -202,8 +211,8 @@ def _holds_numbers(rows: Sequence[Row], place: int) -> bool:
     return 2 * sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells) >= len(cells) > 0
 
 
-def _both(names: Sequence[str], places: list[int]) -> str:
-    return " or ".join(repr(names[place]) for place in places)
+def _listed(names: Sequence[str], places: list[int], word: str) -> str:
+    return word.join(repr(names[place]) for place in places)
 
 
 def _remedy(names: Sequence[str]) -> str:

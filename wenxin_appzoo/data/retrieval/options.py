@@ -22,7 +22,7 @@ class RetrievalConfig(ReaderConfig):
     columns: dict[str, str | int] = option(
         dict,
         "For `query`, `positive`, `negative` or `score`, its column's name or its number from 1. "
-        "To predict, the keys are `text_a` and `text_b`.",
+        "To predict, the keys are `text_a` and `text_b`; `text_a` is also a corpus's column.",
     )
     max_negatives: int = option(
         7, "Train on only the first negatives of each row, this many.", minimum=0

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, ClassVar, NamedTuple
 
-from wenxin_appzoo.common.errors import UserError, did_you_mean
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.column_names import is_known_name, plain
 from wenxin_appzoo.data.examples import Examples
@@ -19,13 +19,21 @@ from wenxin_appzoo.data.frames import Frame
 from wenxin_appzoo.data.labels import is_number
 from wenxin_appzoo.data.options import ColumnsReaderOptions, FieldOptions, TextFieldOptions
 from wenxin_appzoo.data.reader import Reader, Record
-from wenxin_appzoo.data.retrieval.files import DOCUMENT_NAMES, QUERY_NAMES, RetrievalFiles
+from wenxin_appzoo.data.retrieval.files import (
+    CORPUS_COLUMN,
+    DOCUMENT_NAMES,
+    POSITIVE_NAMES,
+    QUERY_NAMES,
+    RetrievalFiles,
+)
 from wenxin_appzoo.data.retrieval.options import EmbeddingReaderOptions, RerankerReaderOptions
+from wenxin_appzoo.data.retrieval.prompts import ROLES, prompt_named
 from wenxin_appzoo.data.retrieval.rows import (
     IN_PROMPT,
     NEGATIVE,
     QUERY,
     Group,
+    WithCorpus,
     identity,
     identity_column,
     is_scored,
@@ -33,8 +41,8 @@ from wenxin_appzoo.data.retrieval.rows import (
 from wenxin_appzoo.data.tables import Row, is_empty
 from wenxin_appzoo.data.tokenizers import truncate_pair
 
+_SECOND_NAMES = f"{DOCUMENT_NAMES}|{POSITIVE_NAMES}"
 _TEXT = TextField(TextFieldOptions(type="TextField", name="text"))
-_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 class Encoded(NamedTuple):
@@ -103,7 +111,7 @@ class RetrievalReader(Reader):
 
     def groups(self) -> Iterator[Group]:
         """After `load`, its rows with their texts whole."""
-        return (Group.of(it.values, self._groups.are_scored) for it in Reader.used_records(self))
+        return (Group.of(it.values, self._groups.are_scored) for it in self.used_records())
 
     def full_answers(self, examples: Examples, assets: Assets) -> Iterator[list[str]]:
         return ([f"{score:g}"] for score in (examples["score"] if is_scored(examples) else ()))
@@ -146,14 +154,12 @@ class RetrievalReader(Reader):
     def _fields(self, first: Row | None) -> list[FieldOptions]:
         names = [str(cell) for cell in first.cells] if first else []
 
+        has_usual_name = self.text_count == 1 and any(map(is_known_name, names))
+
         def field(name: str, pattern: str) -> FieldOptions:
             others = [it for it in names if re.fullmatch(pattern, plain(it))]
-            is_clear = len(others) == 1 and not (
-                self.text_count == 1 and any(map(is_known_name, names))
-            )
-            return TextFieldOptions(
-                type="TextField", name=name, alias=others[0] if is_clear else None
-            )
+            alias = others[0] if len(others) == 1 and not has_usual_name else None
+            return TextFieldOptions(type="TextField", name=name, alias=alias)
 
         fields = [field(*named) for named in self.texts_to_predict.items()]
         is_score = len(names) == 3 and is_number(names[2].strip().replace(".", "", 1))
@@ -164,17 +170,15 @@ class RerankerReader(RetrievalReader):
     """A sequence for each document, with its query."""
 
     Options = RerankerReaderOptions
-    texts_to_predict: ClassVar = {"text_a": QUERY_NAMES, "text_b": DOCUMENT_NAMES}
+    texts_to_predict: ClassVar = {"text_a": QUERY_NAMES, "text_b": _SECOND_NAMES}
 
     def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:
         tokenizer, limit = assets.tokenizer, self.limit(assets)
 
         def pair(query: list[int], document: list[int]) -> Encoded:
             a, b = truncate_pair(query, document, limit - tokenizer.special_count(pair=True))
-            if a > b and len(query) <= len(
-                document
-            ):  # `tokenizers` gives an odd one to the longer.
-                a, b = b, a
+            if len(query) <= len(document):  # `tokenizers` leaves the longer one the odd token.
+                a, b = sorted((a, b))
             ids, types = tokenizer.wrap(query[:a], document[:b])
             return Encoded(ids, types, a < len(query) or b < len(document))
 
@@ -184,8 +188,11 @@ class RerankerReader(RetrievalReader):
             query, *documents = islice(tokens, len(own))
             columns = {}
             if not self.predicting:
-                asker = identity_column([row.query] * len(documents))
-                columns = {"roles": row.roles, "identities": asker, "score": row.score}
+                columns = {
+                    "roles": row.roles,
+                    "identities": identity_column(own),
+                    "score": row.score,
+                }
             examples.append(self._example([pair(query, it) for it in documents], limit, **columns))
         return examples
 
@@ -194,25 +201,14 @@ class EmbeddingReader(RetrievalReader):
     """A sequence for each text, behind its prompt."""
 
     Options = EmbeddingReaderOptions
-    texts_to_predict: ClassVar = {"text_a": f"{QUERY_NAMES}|{DOCUMENT_NAMES}"}
+    texts_to_predict: ClassVar = {"text_a": f"{QUERY_NAMES}|{_SECOND_NAMES}"}
 
     def __init__(self, options: Any, name: str) -> None:
         super().__init__(options, name)
-        self._prompt = ""
-        self._prompt = self.prompt_named(self.config.prompt_name)
+        self._prompt = self.prompt_named(None)
 
     def prompt_named(self, name: str | None) -> str:
-        """Every model answers to `query` and `document`."""
-        prompts = self.config.prompts
-        if name is None:
-            return self._prompt
-        if name not in (known := {*prompts, *_PROMPTS}):
-            raise UserError(
-                f"There is no prompt '{name:.80}', but only {', '.join(sorted(known))}."
-                f"{did_you_mean(name, known)} config.prompts adds others."
-            )
-        usual = self._prompt if name in _PROMPTS else ""
-        return next(filter(None, map(prompts.get, _PROMPTS.get(name, [name]))), usual)
+        return prompt_named(name, self.config.prompts, self.config.prompt_name)
 
     def prompted(self, prompt: str) -> "EmbeddingReader":
         """A reader that puts this in front of the texts to predict."""
@@ -224,11 +220,13 @@ class EmbeddingReader(RetrievalReader):
         """An item may also be the ids of this model's own tokenizer."""
         if not all(isinstance(it, list) and set(map(type, it)) == {int} for it in items):
             return super().encode_items(items, assets)
+        if self._prompt:
+            raise UserError("Item 0: a prompt cannot be put before token ids. Send texts.")
         limit, tokenizer, rows = self.limit(assets), assets.tokenizer, []
+        before = _opening(assets)
+        after = tokenizer.special_count(pair=False) - before
         for index, ids in enumerate(items):
-            inner = ids[_opening(assets) :][
-                : max(len(ids) - tokenizer.special_count(pair=False), 0)
-            ]
+            inner = ids[before : len(ids) - after]
             is_own = inner != ids == tokenizer.wrap(inner)[0]
             if not (is_own and 0 <= min(ids) <= max(ids) < tokenizer.vocab_size):
                 raise UserError(
@@ -253,28 +251,18 @@ class EmbeddingReader(RetrievalReader):
         ]
 
     def load(self, assets: Assets) -> Examples:
-        """Each text of a corpus follows as a row of its own, which has no query."""
         examples = super().load(assets)
-        if self._corpus is None:
+        if not self.config.corpus_path or self.name not in ("dev_reader", "test_reader"):
             return examples
         if is_scored(examples):
             raise UserError(f"{self.name}: scored pairs are not searched for. Remove corpus_path.")
-        return Examples.joined([examples, self._corpus.load(assets)])
-
-    def used_records(self) -> Iterator[Record]:
-        return chain(super().used_records(), self._corpus.used_records() if self._corpus else ())
-
-    @cached_property
-    def _corpus(self) -> "CorpusReader | None":
-        if not self.config.corpus_path or self.name not in ("dev_reader", "test_reader"):
-            return None
-        return CorpusReader.beside(self, self.config.corpus_path)
+        return WithCorpus(examples, CorpusReader.beside(self, self.config.corpus_path).load(assets))
 
     def _with_prompts(self, row: Any) -> list[tuple[str, str]]:
         if self.predicting:
             return [(self._prompt, row[0])]
         is_symmetric = row.score is not None
-        first, second = (self._prompt if is_symmetric else self.prompt_named(it) for it in _PROMPTS)
+        first, second = (self._prompt if is_symmetric else self.prompt_named(it) for it in ROLES)
         return [(first, row.query), *((second, text) for text in row.documents)]
 
     def _columns(self, row: Any) -> dict[str, Any]:
@@ -296,12 +284,14 @@ class EmbeddingReader(RetrievalReader):
 
 
 class CorpusReader(EmbeddingReader):
-    """Documents alone, in any file that could be predicted."""
+    """Documents alone, which are read as texts to predict are."""
 
     @classmethod
     def beside(cls, reader: EmbeddingReader, path: str) -> "CorpusReader":
         kept = ("max_seq_len", "lower_texts", "prompts", "prompt_name")
-        config = type(reader.config)(data_path=path, **{k: getattr(reader.config, k) for k in kept})
+        keys = {key: getattr(reader.config, key) for key in kept}
+        column = {name: it for name, it in reader.config.columns.items() if name == CORPUS_COLUMN}
+        config = type(reader.config)(data_path=path, columns=column, **keys)
         corpus = cls(replace(reader.options, config=config), "corpus")
         corpus._prompt = reader.prompt_named("document")
         return corpus

@@ -53,6 +53,22 @@ class Group(NamedTuple):
         return [POSITIVE] * len(self.positives) + [NEGATIVE] * len(self.negatives)
 
 
+class WithCorpus(Examples):
+    """After the rows, each text of a corpus as a row without a query."""
+
+    def __init__(self, rows: Examples, corpus: Examples) -> None:
+        super().__init__(Examples.joined([rows, corpus])._columns)
+        self._rows, self._corpus = rows, corpus
+
+    @property
+    def from_data_path(self) -> Examples:
+        return self._rows
+
+    def shortened(self, rows: int) -> Examples:
+        """Fewer queries search the whole of it."""
+        return WithCorpus(self._rows.shortened(rows), self._corpus)
+
+
 def identity(text: str) -> int:
     """Equal for texts that differ only in case, width or spacing."""
     digest = blake2b(" ".join(label_key(text).split()).encode(), digest_size=8).digest()
@@ -65,13 +81,19 @@ def identity_column(texts: list[str]) -> np.ndarray:
 
 
 def identities(batch: Examples) -> np.ndarray:
+    """Of each row's query and documents. So a reranker's row has one more than its sequences."""
     return np.ascontiguousarray(batch["identities"]).view(np.int64)
 
 
+def first_texts(batch: Examples) -> np.ndarray:
+    """The place of each row's query among the `identities`."""
+    counts = np.array([len(row) // 2 for row in batch.each("identities")])
+    return np.cumsum(counts) - counts
+
+
 def askers(batch: Examples) -> np.ndarray:
-    """For each sequence, the identity of the first text of its row."""
-    counts = batch.sequence_counts
-    return np.repeat(identities(batch)[np.cumsum(counts) - counts], counts)
+    """For each sequence, the identity of its row's query."""
+    return np.repeat(identities(batch)[first_texts(batch)], batch.sequence_counts)
 
 
 def is_scored(rows: Examples) -> bool:
@@ -94,7 +116,7 @@ def _texts(role: str, cells: list[Any]) -> Iterator[str]:
 
 
 def _lists_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return isinstance(value, list) and all(isinstance(item, str | dict | None) for item in value)
 
 
 def _score(cells: list[Any]) -> float:
@@ -105,5 +127,8 @@ def _score(cells: list[Any]) -> float:
     except (TypeError, ValueError, OverflowError):
         score = math.nan
     if not abs(score) < 1e38:
-        raise ValueError(f"the score is {str(cells[0])[:40]!r}, not a number")
+        raise ValueError(
+            f"the score is {str(cells[0])[:40]!r}, not a number; if that column is no score, name "
+            "only the query and the positive in config.columns"
+        )
     return score

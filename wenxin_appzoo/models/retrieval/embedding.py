@@ -14,6 +14,7 @@ from wenxin_appzoo.checkpoints.sentence_transformers import write_embedder
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
+from wenxin_appzoo.data.retrieval.prompts import ROLES, prompt_named
 from wenxin_appzoo.data.retrieval.rows import POSITIVE, QUERY, askers, identities, is_scored
 from wenxin_appzoo.evaluation import retrieval
 from wenxin_appzoo.models.pooling import Pooling, unit
@@ -82,14 +83,16 @@ class Embedding(Retriever):
             yield retrieval.ranks_of(scores[relevant], scores[others])
 
     def huggingface_config(self) -> dict[str, Any]:
-        config = self.labelled_config("Model")
-        return {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
+        return self.labelled_config("Model")
 
     def write_modules(self, folder: Path, manifest: Manifest) -> Collection[str]:
         dense = self.pooling.state_dict(structured_name_prefix="pooling.")
         tensors = {name: stored_source_of(tensor)() for name, tensor in dense.items()}
         reader = manifest.reader["config"]
         length = min(reader["max_seq_len"] or USUAL_MAX_SEQ_LEN, self.assets.max_positions)
-        reader = reader | {"max_seq_len": length}
+        prompts, usual = reader["prompts"], reader["prompt_name"]
+        # It takes a role that is not listed to have no prompt.
+        prompts = prompts | {role: prompt_named(role, prompts, usual) for role in ROLES}
+        reader = reader | {"max_seq_len": length, "prompts": prompts}
         write_embedder(folder, self.settings(), reader, self.config.output_size, tensors)
         return tensors.keys()

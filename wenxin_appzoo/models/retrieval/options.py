@@ -6,21 +6,27 @@ from typing import Any, Literal
 
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.saved import SavedModel
-from wenxin_appzoo.checkpoints.sentence_transformers import read_embedder, read_reranker
+from wenxin_appzoo.checkpoints.sentence_transformers import read_reranker
 from wenxin_appzoo.common.config.options import option
 from wenxin_appzoo.common.config.run_config import RunConfig
 from wenxin_appzoo.common.config.validation import checked
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderOptions
 from wenxin_appzoo.data.retrieval.rows import NEGATIVE, is_scored
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions
-from wenxin_appzoo.models.pooling_options import PoolingOptions, inheriting
-from wenxin_appzoo.models_hub.layout import MODULES
+from wenxin_appzoo.models.pooling_options import (
+    PoolingOptions,
+    embedder_settings,
+    inheriting,
+    with_pretrained_pooling,
+)
 from wenxin_appzoo.networks.base import Network
 
-_VECTOR_KEYS = ("pooling", "dense", "normalize", "include_prompt", "truncate_dim", "similarity")
+_TEXT_KEYS = ("max_seq_len", "lower_texts", "prompts", "prompt_name")
+_VECTOR_KEYS = ("normalize", "include_prompt", "truncate_dim", "similarity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +34,17 @@ class RetrievalOptions(ModelOptions):
     in_sentence_transformers = True
 
     def inherited_reader(self, saved: SavedModel) -> dict[str, Any] | None:
-        reader = saved.described.reader
-        return reader if reader["type"] == self.reader_type else None
+        described = saved.described
+        if (
+            described.inference["type"] != self.inference_type
+            and described.reader["type"] != self.reader_type
+        ):
+            return None
+        theirs = described.reader.get("config", {})
+        return {
+            "type": self.reader_type,
+            "config": {k: theirs[k] for k in _TEXT_KEYS if k in theirs},
+        }
 
     def check_data(self, config: RunConfig, inputs: Inputs, data: Mapping[str, Examples]) -> None:
         for phase, rows in data.items():
@@ -90,17 +105,18 @@ class EmbeddingOptions(RetrievalOptions, PoolingOptions):
 
     @classmethod
     def recognize(cls, saved: SavedModel) -> Manifest | None:
-        folder = saved.modules_folder
-        if saved.has_head("Classification") or not (folder / MODULES).is_file():
+        if not (settings := embedder_settings(saved)):
             return None
         if saved.stated.get("is_causal") is False:
             raise UserError(
                 f"{saved.config_path}: a decoder with is_causal false is not supported."
             )
-        return cls._manifest("Embedding", saved, *read_embedder(folder))
+        return cls._manifest("Embedding", saved, *settings)
 
     def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
-        own: Any = inheriting(self, saved, *_VECTOR_KEYS)
+        if not saved.manifest:
+            EmbeddingOptions.recognize(saved)  # Which refuses what it cannot run.
+        own = with_pretrained_pooling(self, saved, *_VECTOR_KEYS)
         usual = {"dense": [], "normalize": True, "include_prompt": True, "similarity": "cosine"}
         own = replace(own, **{key: it for key, it in usual.items() if getattr(own, key) is None})
         own = replace(own, pooling=own.pooling or saved.network.usual_pooling)
@@ -110,10 +126,16 @@ class EmbeddingOptions(RetrievalOptions, PoolingOptions):
         size = own.vector_size(saved.network)
         if max(own.matryoshka_dims or [0]) > size:
             raise config.error("model.matryoshka_dims", f"must be at most the vectors' {size}.")
+        log.info(f"Vectors of {size}: {own.pooling} pooling, {len(own.dense)} Dense layer(s).")
         return super(EmbeddingOptions, own).validate(config, saved, trained)
 
     def check_data(self, config: RunConfig, inputs: Inputs, data: Mapping[str, Examples]) -> None:
         super().check_data(config, inputs, data)
+        if config.get("dataset_reader.train_reader.config.corpus_path") and data.keys() == {
+            "train"
+        }:
+            message = "is searched by dev or test queries. Add some, or set validation_split."
+            raise config.error("dataset_reader.train_reader.config.corpus_path", message)
         if "train" not in data or NEGATIVE in data["train"]["roles"]:
             return
         batching, trainer = inputs.readers["train"].options.config, config.trainer
@@ -140,8 +162,10 @@ class RerankerOptions(RetrievalOptions):
     pos_weight: float = option(
         1.0, "The weight of a positive in the loss, against a negative's 1.", exclusiveMinimum=0
     )
-    max_score: float = option(
-        1.0, "Scored pairs: the score of a perfect match, such as 5.", exclusiveMinimum=0
+    max_score: float | None = option(
+        None,
+        "Scored pairs: the score of a perfect match. Unset: the data's highest, at least 1.",
+        exclusiveMinimum=0,
     )
 
     @classmethod
@@ -159,7 +183,8 @@ class RerankerOptions(RetrievalOptions):
         return cls._manifest("Reranker", saved, *read_reranker(saved.modules_folder, stated))
 
     def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
-        own = inheriting(self, saved, "activation") if self.inherited_reader(saved) else self
+        known = saved.manifest or RerankerOptions.recognize(saved)
+        own = inheriting(self, saved, known.model if known else {}, "activation")
         own = replace(own, activation=own.activation or "sigmoid")
         return super(RerankerOptions, own).validate(config, saved, trained)
 
@@ -170,12 +195,13 @@ class RerankerOptions(RetrievalOptions):
                 message = "has no negatives, and a reranker needs some. `wenxin mine` finds them."
                 raise config.error(f"dataset_reader.{phase}_reader.config.data_path", message)
             low, high = (rows["score"].min(), rows["score"].max()) if is_scored(rows) else (0, 0)
-            if low < 0 or high > self.max_score * (1 + 1e-6):
-                message = (
-                    f"is {self.max_score:g}, but the {phase} scores run from {low:g} to {high:g}. "
-                    "They must lie between 0 and this."
-                )
-                raise config.error("model.max_score", message)
+            if low < 0 or high > (self.max_score or high) * (1 + 1e-6):
+                message = f"has scores from {low:g} to {high:g}. Each must be 0 to model.max_score."
+                raise config.error(f"dataset_reader.{phase}_reader.config.data_path", message)
+
+    def fit_to_data(self, config: RunConfig, data: Mapping[str, Examples]) -> ModelOptions:
+        highest = [float(rows["score"].max()) for rows in data.values() if is_scored(rows)]
+        return replace(self, max_score=self.max_score or max(*highest, 1.0)) if highest else self
 
     def head_sizes(self, network: Network) -> list[int]:
         return [network.output_size**2, network.output_size, network.output_size, 1]

@@ -11,11 +11,12 @@ from paddle import Tensor
 
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.sentence_transformers import ACTIVATIONS
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
-from wenxin_appzoo.data.retrieval.rows import POSITIVE, identities, is_scored
+from wenxin_appzoo.data.retrieval.rows import POSITIVE, askers, first_texts, identities, is_scored
 from wenxin_appzoo.evaluation.retrieval import ranks_of
 from wenxin_appzoo.models.classification import pooled_states
 from wenxin_appzoo.models.probabilities import sigmoid
@@ -57,11 +58,17 @@ class Reranker(Retriever):
         logits = outputs.detach().numpy()[:, 0]
         if is_scored(batch):
             return {"similarity": sigmoid(logits), "score": batch["score"]}
-        return {"logit": logits, "query": identities(batch), "role": batch["roles"]}
+        texts = np.delete(identities(batch), first_texts(batch))
+        return {"logit": logits, "text": texts, "query": askers(batch), "role": batch["roles"]}
 
     def ranks(self, observed: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
-        """Among the query's own documents. Without a negative, any order would be perfect."""
+        """Among the query's own documents, each counted once.
+
+        Without a negative, any order would be perfect.
+        """
         for group in groups_of(observed["query"]):
+            group = group[np.argsort(observed["role"][group], kind="stable")]  # A positive wins.
+            group = group[np.unique(observed["text"][group], return_index=True)[1]]
             logits, relevant = observed["logit"][group], observed["role"][group] == POSITIVE
             if not relevant.all():
                 yield ranks_of(logits[relevant], logits[~relevant])
@@ -73,6 +80,10 @@ class Reranker(Retriever):
 
     def write_modules(self, folder: Path, manifest: Manifest) -> Collection[str]:
         """sentence-transformers takes a cross-encoder's length from its tokenizer."""
+        if manifest.reader["config"]["lower_texts"] and not self.assets.tokenizer.lowers:
+            raise UserError(
+                "Other tools would ignore config.lower_texts. Export as paddle or onnx."
+            )
         stated = manifest.reader["config"]["max_seq_len"] or USUAL_MAX_SEQ_LEN
         path, length = folder / "tokenizer_config.json", min(stated, self.assets.max_positions)
         write_json(path, read_json(path) | {"model_max_length": length})
