@@ -29,6 +29,14 @@ FILES = {
     "cmrc.json": json.dumps([{"context_text": PASSAGE, "qas": ASKED}]),
     "datasets.jsonl": "\n".join(map(json.dumps, FLAT)),
     "run_qa.json": {"version": 1, "data": FLAT},
+    "flagged.csv": "question,context,answer,is_impossible\n"
+    + f"好,{PASSAGE},人山,False\n差,{PASSAGE},天,True\n",
+    "with_data.jsonl": "\n".join(
+        json.dumps(
+            {"query": it["question"], "context": PASSAGE, "answers": it["answers"], "data": data}
+        )
+        for it, data in zip(FLAT, ([{"a": 1}, {"a": 2}], []), strict=True)
+    ),
     "bare.tsv": f"好\t{PASSAGE}\t人山\n差\t{PASSAGE}\t\n",
     "chinese.csv": f"题库\n\n序号;文章;问题;答案\n1;{PASSAGE};好;人山\n2;{PASSAGE};差;\n",
     "pandas.csv": f'Query,Context,Answer\n好,{PASSAGE},"{FLAT[0]["answers"]}"\n差,{PASSAGE},[]\n',
@@ -126,3 +134,12 @@ def test_a_passage_is_held_out_with_all_of_its_questions(encoder):
     seen = rows_seen(config_for(KIND, encoder, "rows.tsv", validation_split=0.5))
     train, dev = ({line.split("[SEP]")[1] for line in part} for part in (seen[:3], seen[3:]))
     assert len(train) == len(dev) == 1 and train != dev
+
+
+def test_a_file_may_open_with_an_impossible_question_and_rename_its_offsets(encoder, said):
+    rows = [IMPOSSIBLE | {"context": PASSAGE}, FLAT[0]]
+    assert rows_seen(config_for(KIND, encoder, write_lines("a.jsonl", rows)))[1].endswith("人山")
+    table = write("a.csv", "question,context,answer,pos,start\n好,天地天,天,1,2024-01-01\n")
+    check(config_for(KIND, encoder, table, columns={"answer_start": "pos"}))
+    assert "answer_start is 'pos'; not using 'start'" in said()
+    assert "nearest" in said()

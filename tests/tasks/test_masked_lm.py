@@ -154,3 +154,17 @@ def test_a_classifier_whose_config_names_a_masked_lm_is_still_a_classifier(here)
     assert find_model("model").described.model["type"] == "MaskedLM"
     write("model/modules.json", "[]")
     assert not MODELS.options_of("MaskedLM").recognize(find_model("model"))
+
+
+def test_a_lora_run_is_the_start_of_any_other_task(encoder):
+    text = write("text.txt", "\n".join(text for text, _ in reviews(8)))
+    labeled = write("a.tsv", reviews(8))
+    numbers = write("b.tsv", [(t, n) for n, (t, _) in enumerate(reviews(8))])
+    fit("MaskedLM", encoder, text, run="base", epoch=2)
+    fit("MaskedLM", "base", text, run="adapted", epoch=2, model={"lora": {}})
+    fit("Classification", "adapted", labeled, run="classes", model={"lora": {}})
+    fit("Regression", "classes", numbers, run="numbers", rate=0)
+    assert last_weights("numbers")["classifier.weight"].shape == (16, 1)
+    fit("MaskedLM", "classes", text, run="again", rate=0)
+    for name in ("mlm_decoder.bias", "mlm_dense.weight"):
+        np.testing.assert_array_equal(last_weights("again")[name], last_weights("adapted")[name])

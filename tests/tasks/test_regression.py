@@ -89,3 +89,40 @@ def test_only_a_config_that_says_regression_is_opened_as_one(here):
     for other in (config, ours | {"sentence_transformers": {}}):
         saved = find_model(write_encoder(here / "other", other, encoder_weights() | head))
         assert saved.described.model["type"] != "Regression"
+
+
+def test_a_trained_head_keeps_its_scale_whatever_the_config_says(encoder, said):
+    data = write("a.tsv", [(t, PRICES[y]) for t, y in reviews(16)])
+    config = config_for(
+        "Regression", encoder, data, data, model={"target_mean": 2e6, "target_std": 3e5}
+    )
+    expected = wenxin.train(config)["dev"]["mae"]
+    folder = wenxin.export("run", "folded", "huggingface")
+    for _ in ("ours", "another tool's, which does not say that it is a regression"):
+        scores = wenxin.evaluate(config, ["trainer.load_parameters=folded"])["dev"]
+        assert scores["mae"] == pytest.approx(expected, rel=1e-4)
+        for name in ("wenxin.json", "checksums.xxh128"):
+            (folder / name).unlink(missing_ok=True)
+        write(folder / "config.json", read(folder / "config.json") | {"problem_type": None})
+    assert "a trained head keeps its scale" in said()
+    wenxin.train(config, ["trainer.load_parameters=folded"])
+    assert "far from that scale" in said()
+
+
+def test_what_fp32_or_bf16_would_blur_is_said(encoder, said):
+    fit(
+        "Regression",
+        encoder,
+        write("a.tsv", [(t, 1.7e9 + 30 * n) for n, (t, _) in enumerate(reviews(16))]),
+    )
+    assert "held to the nearest 128" in said()
+    wenxin.export("run", "half", "huggingface", dtype="bf16")
+    assert "Export in fp32" in said()
+
+
+@pytest.mark.parametrize(
+    "content", ["text,rating,helpful_score", "text,价格,y", "text,target,value", "text,目标,id"]
+)
+def test_the_likeliest_name_holds_the_number(encoder, content):
+    seen = rows_seen(config_for("Regression", encoder, write("a.csv", f"{content}\n天,4,9\n")))
+    assert seen == ["[CLS] 天 [SEP]  ->  4"]

@@ -23,7 +23,8 @@ from wenxin_appzoo.data.options import (
 from wenxin_appzoo.data.reader import Record
 from wenxin_appzoo.data.tables import Row
 
-_TARGET = re.compile(r"labels?|(\w+_)?score|target|y|value|similarity|标签|分数|得分|分值|相似度")
+_TARGET = re.compile("labels?|score|target|标签|分数|得分|目标值?")
+_LESS_LIKELY = re.compile(r"\w+_score|y|value|similarity|分值|相似度")
 _NUMBER = re.compile(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 _LARGEST = 1e30  # A row holds it in fp32.
 
@@ -74,6 +75,10 @@ def _number_column(first: Row, config: ColumnsConfig) -> str | None:
     """The one that is named as a target, or else as some number, such as a price."""
     if config.header is False or not (config.header or is_header(first, [], config)):
         return None
-    targets = [name for name in first.cells if _TARGET.fullmatch(plain(name))]
-    found = targets or [name for name in first.cells if holds(name) is Holds.NUMBER]
+    kinds = (
+        [name for name in first.cells if _TARGET.fullmatch(plain(name))],
+        [name for name in first.cells if holds(name) is Holds.NUMBER],
+        [name for name in first.cells if _LESS_LIKELY.fullmatch(plain(name))],
+    )
+    found = next(filter(None, kinds), [])
     return found[0] if len(found) == 1 else None

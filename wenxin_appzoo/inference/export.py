@@ -156,6 +156,9 @@ def _say_rounding(dtype: str, exact: list[np.ndarray], rounded: list[np.ndarray]
         f"Rounding the weights to {dtype} moves the outputs by up to {moved:.1e}; the largest "
         f"output is {largest:.3g}."
     )
+    spread = max(outputs.max() for outputs in exact) - min(outputs.min() for outputs in exact)
+    if moved > spread / 10:
+        log.warning(f"That is much, where all outputs lie within {spread:.3g}. Export in fp32.")
 
 
 @contextmanager

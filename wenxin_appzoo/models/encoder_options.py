@@ -4,15 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.common.config.options import option
 from wenxin_appzoo.common.config.run_config import RunConfig
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.models.model_options import ModelOptions
+from wenxin_appzoo.models.model_options import Inputs, ModelOptions
 from wenxin_appzoo.models_hub.layout import MODULES
 from wenxin_appzoo.networks.base import Network
+
+_NO_SCALE: dict[str, Any] = {"target_mean": 0.0, "target_std": 1.0}
+_FARTHEST = 10  # Standard deviations.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +58,28 @@ class RegressionOptions(HeadOptions):
             stated.get("problem_type") == "regression" and "sentence_transformers" not in stated
         )
         if is_ours and has_one_output and saved.has_head("SequenceClassification"):
-            return cls.manifest_for(saved, target_mean=0.0, target_std=1.0)
+            return cls.manifest_for(saved, **_NO_SCALE)
         return None
+
+    def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
+        """A trained head has its scale, and another tool's gives the numbers themselves."""
+        options = super().validate(config, saved, trained)
+        if not trained:
+            return options
+        theirs = saved.described.model
+        scale = {key: theirs.get(key) or usual for key, usual in _NO_SCALE.items()}
+        changed = [key for key in scale if getattr(self, key) not in (None, scale[key])]
+        config.note_unused({f"model.{key}": "a trained head keeps its scale" for key in changed})
+        return replace(options, **scale)
+
+    def check_data(self, config: RunConfig, inputs: Inputs, data: Mapping[str, Examples]) -> None:
+        numbers = next(iter(data.values()))["label"] if data else np.zeros(1)
+        step = float(np.spacing(np.abs(numbers).max()))
+        if step >= 1 and step > numbers.astype(float).std() / 100:
+            log.warning(
+                f"Numbers as large as these are held to the nearest {step:g}, which blurs their "
+                "differences. Subtract a constant from them."
+            )
 
     def fit_to_data(self, config: RunConfig, data: Mapping[str, Examples]) -> ModelOptions:
         if "train" not in data:
@@ -63,6 +88,11 @@ class RegressionOptions(HeadOptions):
         mean = float(numbers.mean()) if self.target_mean is None else self.target_mean
         std = self.target_std or float(numbers.std()) or 1.0
         log.info(f"The head learns (number - {mean:.6g}) / {std:.6g}.")
+        if np.abs(numbers - mean).mean() > _FARTHEST * std:
+            log.warning(
+                "The training rows are far from that scale, so it will learn them slowly. For a "
+                "head on their own scale, name the model in model.pretrained, and set none."
+            )
         return replace(self, target_mean=mean, target_std=std)
 
     def head_sizes(self, network: Network) -> list[int]:

@@ -61,7 +61,7 @@ def build_model(
         model = MODELS.find(options.type)(options, config, assets)
     model.dev_fit = saved.manifest.dev_fit if saved.manifest and not new_head else {}
     fingerprint, own = Fingerprint(), dict(model.network.named_parameters("network"))
-    sources = Sources(model, fingerprint)
+    sources = Sources(model, fingerprint, new_head)
     continued = bool(lora and saved.base and not new_head)
     if saved.weights is None:
         if lora:

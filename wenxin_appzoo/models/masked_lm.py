@@ -45,7 +45,7 @@ class MaskedLM(Model):
         hidden = self.mlm_norm(ACTIVATIONS[self.activation](hidden))
         return self.network.embeddings.word.logits(hidden).astype("float32") + self.mlm_decoder.bias
 
-    def augment(self, batch: Examples, seeds: list[list[int]]) -> Examples:
+    def rows_for_update(self, batch: Examples, seeds: list[list[int]]) -> Examples:
         return masked_anew(batch, seeds, self.assets.tokenizer)
 
     def run(self, batch: Examples) -> Tensor:

@@ -81,7 +81,7 @@ class Model(nn.Layer, Registrable):
         precision = self.compute_precision
         return nullcontext() if precision == "fp32" else autocast(precision)
 
-    def augment(self, batch: Examples, seeds: list[list[int]]) -> Examples:
+    def rows_for_update(self, batch: Examples, seeds: list[list[int]]) -> Examples:
         """The training rows as one update sees them. Each row has a seed, alike on any layout."""
         return batch
 

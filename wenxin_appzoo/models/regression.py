@@ -30,6 +30,7 @@ class Regression(Model):
     best_metric = "mse"
     greater_is_better = {"mse": False, "mae": False, "pearson": True, "spearman": True}  # noqa: RUF012
     report_sections = ()
+    label_layers = ("classifier",)
 
     def __init__(self, options: RegressionOptions, config: EncoderNetwork, assets: Assets) -> None:
         super().__init__(options, config, assets)
@@ -66,7 +67,7 @@ class Regression(Model):
 
     def fresh_layers(self, labels: Labels) -> tuple[str, ...]:
         """Another run's numbers may be on any scale."""
-        return ("classifier",)
+        return self.label_layers
 
     def fold_head(self) -> dict[str, Any]:
         (shift, factor), head = self.scale, self.classifier

@@ -30,8 +30,9 @@ from wenxin_appzoo.quantization.options import Quantization
 class Sources:
     """A file leaves the embeddings as its own `vocabulary` has them, for the caller to fit."""
 
-    def __init__(self, model: Model, fingerprint: Fingerprint) -> None:
-        self._model, self._fingerprint = model, fingerprint
+    def __init__(self, model: Model, fingerprint: Fingerprint, new_head: bool) -> None:
+        """A base below an adapter is read as for a new head, even where the model is trained."""
+        self._model, self._fingerprint, self._is_new = model, fingerprint, new_head
         self.typical: Source | None = None  # The base's embedding, if an adapter has changed it.
 
     def read(self, saved: SavedModel, vocabulary: Vocabulary, *, new_head: bool) -> None:
@@ -77,6 +78,9 @@ class Sources:
             tensors = self._from_peft_export(saved, network, whole)
         learned = trainable_state(model).items()
         state = {name: it for name, it in learned if name not in before or not _in_network(name)}
+        if new_head:  # What the adapter's own head cannot give stays as the base left it.
+            lacking = {*self._fresh(saved), *_lacking(state, tensors)}
+            state = {name: it for name, it in state.items() if _layer(name) not in lacking}
         self._replace(whole)
         state |= {name: before[name] for name in whole}
         self._watch(self._connect(state, saved, vocabulary, tensors, new_head))
@@ -112,9 +116,8 @@ class Sources:
             self.typical = self.typical or state_of(self._model.state_dict()[EMBEDDING]).source
 
     def _change(self, saved: PeftAdapter, names: Collection[str], new_head: bool) -> dict[str, Any]:
-        model, state = self._model, self._model.state_dict()
-        relabeled = model.label_layers if saved.labels != model.assets.labels else ()
-        names = [it for it in names if it in state and it.partition(".")[0] not in relabeled]
+        state, relabeled = self._model.state_dict(), self._fresh(saved)
+        names = [it for it in names if it in state and _layer(it) not in relabeled]
         self._replace({EMBEDDING} & set(names))
         for name in names:
             read: Source = source_of(tensor := state[name])
@@ -132,6 +135,12 @@ class Sources:
         log.info(f"Loading {saved.folder}.")
         return {name: state[name] for name in names}
 
+    def _fresh(self, saved: SavedModel) -> tuple[str, ...]:
+        """The layers of the head that are not taken from it."""
+        return (type(self._model) if self._is_new else Model).fresh_layers(
+            self._model, saved.labels
+        )
+
     def _watch(self, state: Mapping[str, Any]) -> None:
         self._fingerprint.watch({name: it for name, it in state.items() if _in_network(name)})
 
@@ -145,18 +154,19 @@ class Sources:
     ) -> dict[str, Any]:
         """Returns `state`, without an LM head that the file has tied."""
         model = self._model
-        head = {name.partition(".")[0] for name in state} - {"network"} if new_head else set()
-        relabeled = model.fresh_layers(saved.labels) if new_head else ()
+        head = {_layer(name) for name in state} - {"network"} if new_head else set()
+        relabeled = self._fresh(saved) if new_head else ()
         if saved.has_our_names:  # Another task's run may have another layer under the same name.
-            shared = (name for name in state if name.partition(".")[0] in head and name in tensors)
-            unlike = (name for name in shared if list(tensors[name].shape) != state[name].shape)
-            relabeled = (*relabeled, *(name.partition(".")[0] for name in unlike))
+            shared = {
+                name: it for name, it in state.items() if _layer(name) in head and name in tensors
+            }
+            relabeled = (*relabeled, *_lacking(shared, tensors))
         place = saved.weights or saved.folder
         namings = () if saved.has_our_names else model.config.namings
         shapes = vocabulary.shapes({name: it.shape for name, it in state.items()}, model.config)
         state = {name: state[name] for name in shapes}
         sources = find_tensors(shapes, tensors, namings, place, optional=head, skipped=relabeled)
-        layers = dict.fromkeys(name.partition(".")[0] for name in state if name not in sources)
+        layers = dict.fromkeys(_layer(name) for name in state if name not in sources)
         log.info(f"Loading {place}" + (f"; new layers: {', '.join(layers)}." if layers else "."))
         for name, tensor in state.items():
             if name in sources:
@@ -176,6 +186,16 @@ def is_quantized_alike(options: Quantization | None, saved: SavedModel) -> bool:
 
 def _quantization_of(saved: SavedModel) -> Quantization | None:
     return build(Quantization, saved.described.model.get("quantization"))
+
+
+def _layer(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _lacking(state: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> set[str]:
+    """The head's layers of which a file lacks a tensor, or has one of another shape."""
+    head = ((name, it) for name, it in state.items() if not _in_network(name))
+    return {_layer(n) for n, it in head if n not in tensors or list(tensors[n].shape) != it.shape}
 
 
 def _in_network(name: str) -> bool:

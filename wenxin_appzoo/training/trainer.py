@@ -130,7 +130,9 @@ class Trainer(Registrable):
         """One optimizer step. Each term is divided by its count over all ranks' micro-batches."""
         model, data = self.model, self.job.data["train"]
         seed = self.options.random_seed, self.state.step
-        batches = [model.augment(data.take(it), [[*seed, row] for row in it]) for it in update]
+        batches = [
+            model.rows_for_update(data.take(it), [[*seed, row] for row in it]) for it in update
+        ]
         scale = self.loss_scale.value if self.loss_scale else 1.0
         counted, logs = batches, self.ranks.is_logging_rank
         if model.compares_rows:  # Every replica then finds the whole loss.

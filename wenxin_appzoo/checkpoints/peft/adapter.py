@@ -164,7 +164,10 @@ class PeftAdapter(SavedModel):
         if not (count := self.changes.rows_of("classifier.weight")):
             return self.on.stated
         if count == 1 and not self.on.has_head("SequenceClassification"):
-            raise UserError(f"{self.folder} has a head for regression, which is not supported.")
+            raise UserError(
+                f"{self.folder} has a head for regression or reranking that its base lacks, and "
+                "does not say which. Merge it with `peft`, and name the merged model."
+            )
         own = self.folder / "config.json"
         config = self.on.stated | (read_json(own) if own.is_file() else {})
         names = config.get("id2label") or {}

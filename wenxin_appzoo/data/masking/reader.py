@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.classless import ClasslessReader
@@ -34,6 +35,11 @@ class _Files(FieldFiles):
         """In a `.txt` file, a tab or a comma is part of the text."""
         config: Any = self._config
         if not is_plain_text(path, config) or config.columns or config.delimiter or config.header:
+            if config.document == "file" and is_plain_text(path, config):
+                raise UserError(
+                    f"{path}: a file that is one document has no columns. Remove config.document, "
+                    "or else columns, delimiter and header."
+                )
             return super()._rows(path, one_column)
         if self._predicting:
             return read_objects(path, config, "text")
