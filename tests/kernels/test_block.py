@@ -10,10 +10,12 @@ from tests.retrieval import texts, write_embedder
 from tests.support import store_as
 from wenxin_appzoo.inference import compiling
 from wenxin_appzoo.kernels import activations, native, norms, rotary
+from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.block import CompiledBlock
 from wenxin_appzoo.kernels.causal import SharedPrefix
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch, KVCache
+from wenxin_appzoo.networks.families.bert import Bert
 
 
 def tensor(*shape, seed=0):
@@ -46,12 +48,28 @@ def test_prefill_and_decode_equal_the_plain_block(compiled, monkeypatch, heads, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_encoders_blocks_give_the_same_bits(compiled, tmp_path, monkeypatch, dtype):
+def test_an_encoders_blocks_equal_the_plain_ones(compiled, tmp_path, monkeypatch, dtype):
     folder, given = store_as(write_embedder(tmp_path), dtype), [*texts(40), "天" * 18]
     calls, kernel = [], compiled.encoder_block
     monkeypatch.setattr(compiled, "encoder_block", lambda *it: calls.append(kernel(*it)))
     found = wenxin.load(folder).encode(given)
     assert len(calls) == 3  # For each batch the first block, as the last computes only [CLS].
     monkeypatch.setattr(compiling, "_can_compile", lambda _: False)
-    np.testing.assert_array_equal(found, wenxin.load(folder).encode(given))
+    np.testing.assert_allclose(found, wenxin.load(folder).encode(given), atol=1e-6)
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize("lengths", [[1], [7, 2, 200]])
+def test_sizes_that_fill_no_panel_or_take_several_slices(compiled, lengths):
+    sizes = {"hidden_size": 70, "intermediate_size": 1030, "num_attention_heads": 7}
+    block = (
+        Bert(vocab_size=9, num_hidden_layers=1, max_position_embeddings=9, **sizes).block(0).build()
+    )
+    block.eval()
+    for seed, parameter in enumerate(block.parameters()):
+        parameter.set_value(tensor(*parameter.shape, seed=seed) / 5)
+    arguments = tensor(sum(lengths), 70), Packed(np.array(lengths)), False
+    expected = block(*arguments).numpy()
+    compiling.compile_blocks(paddle.nn.LayerList([block]))
+    assert "forward" in vars(block)
+    np.testing.assert_allclose(block(*arguments), expected, atol=1e-5)

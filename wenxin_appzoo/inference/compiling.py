@@ -5,10 +5,9 @@ from functools import partial
 from inspect import isfunction
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
 
-from wenxin_appzoo.kernels.attention import Layout, Packed
+from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.block import CompiledEncoderBlock
 from wenxin_appzoo.kernels.native import runs_natively
 from wenxin_appzoo.networks.layers.basic import Linear, float_matmul
@@ -18,11 +17,15 @@ _LAYERS = ("qkv", "attention_out", "attention_norm", "up", "down", "output_norm"
 
 
 def compile_blocks(network: nn.Layer) -> None:
-    """Afterwards they can only predict."""
-    for block in filter(_can_compile, network.sublayers()):
+    """Afterwards they can only predict, on packed rows."""
+    blocks = [layer for layer in network.sublayers() if isinstance(layer, EncoderBlock)]
+    for block in filter(_can_compile, blocks):
         layers = [(getattr(block, name).weight, getattr(block, name).bias) for name in _LAYERS]
         compiled = CompiledEncoderBlock(layers, block.spec.heads, block.spec.output_norm.epsilon)
         block.forward = partial(_run, compiled, block.forward)
+        for weight, _ in layers if block is not blocks[-1] else ():  # That may run as before.
+            if weight.ndim == 2:
+                weight._clear_data()
 
 
 def is_stock(layer: nn.Layer) -> bool:
@@ -56,9 +59,7 @@ def _run(
     compiled: CompiledEncoderBlock,
     plain: Callable[..., Tensor],
     hidden: Tensor,
-    layout: Layout,
+    layout: Packed,
     first_only: bool,
 ) -> Tensor:
-    if first_only or not isinstance(layout, Packed) or paddle.is_grad_enabled():
-        return plain(hidden, layout, first_only)
-    return compiled(hidden, layout)
+    return plain(hidden, layout, first_only) if first_only else compiled(hidden, layout)

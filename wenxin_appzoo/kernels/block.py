@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -52,12 +53,16 @@ class CompiledBlock:
 
 
 class CompiledEncoderBlock:
-    """`layers` are the weight and bias of qkv, attention_out, its norm, up, down and its norm."""
+    """`layers` are the weight and bias of qkv, attention_out, its norm, up, down and its norm.
+
+    It keeps a packed copy of each matrix.
+    """
 
     def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], heads: int, epsilon: float) -> None:
-        self._layers, self._heads, self._epsilon = layers, heads, epsilon
-        # Here a matrix is `[inputs, outputs]`.
-        table = [[*_layer(*it)[:4], it[0].shape[-1], it[0].shape[0]] for it in layers]
+        self._heads, self._epsilon = heads, epsilon
+        self._layers = [(_panels(it) if it.ndim == 2 else it, bias) for it, bias in layers]
+        sizes = ([weight.shape[-1], weight.shape[0]] for weight, _ in layers)
+        table = [_layer(*it)[:4] + own for it, own in zip(self._layers, sizes, strict=True)]
         self._table, self._width = paddle.to_tensor(table, "int64"), table[0][-1]
 
     def __call__(self, hidden: Tensor, layout: Packed) -> Tensor:
@@ -66,6 +71,14 @@ class CompiledEncoderBlock:
         out, settings = native.empty(*shape), (len(layout.lengths), self._heads, self._epsilon)
         native.library.encoder_block(hidden, out, self._table, layout.table, *settings)
         return out
+
+
+def _panels(matrix: Tensor) -> Tensor:
+    """`[inputs, outputs]` as `[panels, inputs, columns]`, in its own type."""
+    values, columns = matrix.numpy(), native.library.panel_columns  # Of bf16, its bits.
+    values = np.pad(values, [(0, 0), (0, -values.shape[1] % columns)])
+    panels = values.reshape(len(values), -1, columns).swapaxes(0, 1)
+    return paddle.to_tensor(np.ascontiguousarray(panels), matrix.dtype)
 
 
 def _layer(matrix: Tensor | QuantizedMatrix, bias: Tensor | None) -> list[int]:

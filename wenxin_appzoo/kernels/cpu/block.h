@@ -50,8 +50,8 @@ inline void decoder_block(const float* hidden, float* out, float* scratch, const
   down.apply(a, attended, out, rows);
 }
 
-// The kernels of `EncoderBlock.forward`, to the last bit too. Its matrices have a row for each
-// input, and a norm's `weights` are its gain.
+// The kernels of `EncoderBlock.forward`, with its matrices packed into panels.
+// A norm's `weights` are its gain.
 inline void encoder_block(const float* hidden, float* out, const Index* table, const Index* bounds,
                           Index sequences, Index heads, float epsilon) {
   Layer layers[6];
@@ -62,8 +62,13 @@ inline void encoder_block(const float* hidden, float* out, const Index* table, c
   float* wide = for_wide.floats(rows * std::max(qkv.outputs, up.outputs));
   float* narrow = for_narrow.floats(rows * width);
   auto apply = [&](const Layer& layer, const float* x, float* y) {
-    matmul(x, layer.weights, layer.bias, y, rows, layer.outputs, layer.inputs, false, false, 0,
-           layer.storage == kBf16);
+    auto by = [&](auto* panels) {
+      Index k = layer.inputs, n = layer.outputs;
+      multiply_prepacked<std::decay_t<decltype(*panels)>>(
+          {{x, k}, {panels, 0}, {layer.bias, 0}, {y, n}, rows, n, k});
+    };
+    layer.storage == kBf16 ? by(static_cast<const Bf16*>(layer.weights))
+                           : by(static_cast<const float*>(layer.weights));
   };
   auto add_and_norm = [&](const Layer& norm, const float* residual, float* y, float* to) {
     each_row(rows, width, [&](Index row) {

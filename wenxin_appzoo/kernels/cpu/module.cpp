@@ -122,5 +122,6 @@ PyMODINIT_FUNC INITIALIZER(MODULE)() {
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, TEXT(MODULE), nullptr, -1, kernels};
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddIntConstant(module, "widest", widest())) Py_CLEAR(module);
+  if (module && PyModule_AddIntConstant(module, "panel_columns", kTileColumns)) Py_CLEAR(module);
   return module;
 }
