@@ -8,7 +8,7 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -202,6 +202,7 @@ def driver_version() -> str | None:
     return found[0] if found else None
 
 
+@cache  # Each batch of a prediction asks.
 def cores() -> int:
     """Physical cores that this process may use, within a container's quota."""
     if not hasattr(os, "sched_getaffinity"):

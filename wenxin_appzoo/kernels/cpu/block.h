@@ -61,11 +61,18 @@ inline void encoder_block(const float* hidden, float* out, const Index* table, c
   static thread_local Scratch for_wide, for_narrow;
   float* wide = for_wide.floats(rows * std::max(qkv.outputs, up.outputs));
   float* narrow = for_narrow.floats(rows * width);
-  auto apply = [&](const Layer& layer, const float* x, float* y) {
+  auto apply = [&](const Layer& layer, const float* x, float* y, bool activate = false) {
+    auto then = [&](const auto& part) {
+      for (Index i = 0; activate && i < part.m; i++)
+        sweep(part.n, [&](auto p) {
+          Vec z = p.load(part.c[i]);
+          p.store(part.c[i], z * Normal(z).below);
+        });
+    };
     auto by = [&](auto* panels) {
       Index k = layer.inputs, n = layer.outputs;
       multiply_prepacked<std::decay_t<decltype(*panels)>>(
-          {{x, k}, {panels, 0}, {layer.bias, 0}, {y, n}, rows, n, k});
+          {{x, k}, {panels, 0}, {layer.bias, 0}, {y, n}, rows, n, k}, then);
     };
     layer.storage == kBf16 ? by(static_cast<const Bf16*>(layer.weights))
                            : by(static_cast<const float*>(layer.weights));
@@ -83,8 +90,7 @@ inline void encoder_block(const float* hidden, float* out, const Index* table, c
          false, 0, 0);
   apply(attention_out, narrow, out);
   add_and_norm(attention_norm, hidden, out, narrow);
-  apply(up, narrow, wide);
-  gelu(wide, nullptr, wide, rows * up.outputs);
+  apply(up, narrow, wide, true);
   apply(down, wide, out);
   add_and_norm(output_norm, narrow, out, out);
 }

@@ -155,8 +155,9 @@ inline void matmul(const float* a, const void* b, const float* addend, float* c,
 
 // b was packed beforehand, as panels of [k, kTileColumns]. Tasks then cost nothing to start, and so
 // are small: a task's rows of a stay in the L2 cache, and a slow thread holds no other up.
-template <class Weight>
-void multiply_prepacked(const ProductOf<Weight>& whole) {
+// `then` gets each task's part of c while that is still in the cache.
+template <class Weight, class Then>
+void multiply_prepacked(const ProductOf<Weight>& whole, Then then) {
   constexpr Index kColumns = 192;  // A multiple of every build's kTileColumns.
   Index depth = block_depth(whole.k), across = divide_up(whole.n, kColumns);
   Index rows = round_up(divide_up(whole.m, divide_up(whole.m * depth, 1 << 16)), kTileRows);
@@ -173,6 +174,7 @@ void multiply_prepacked(const ProductOf<Weight>& whole) {
           tiles(strip.part(i, 0, kTileRows, kTileColumns));
         }
       }
+    then(whole.part(top, left, rows, kColumns));
   });
 }
 

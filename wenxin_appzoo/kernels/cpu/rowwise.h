@@ -37,15 +37,23 @@ inline void dropout(const float* x, float* y, Index size, float rate, Index seed
   });
 }
 
-// With `dy`, the gradient. The normal distribution is Abramowitz and Stegun's 26.2.17.
+// The standard normal distribution at x, by Abramowitz and Stegun's 26.2.17.
+struct Normal {
+  Vec density, below;
+  explicit Normal(Vec x) : density(0.39894228f * exp(-0.5f * x * x)) {
+    Vec t = 1 / (1 + 0.2316419f * larger(x, -x)), tail{};
+    for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
+      tail = (tail + term) * t;
+    below = x < 0 ? density * tail : 1 - density * tail;
+  }
+};
+
+// With `dy`, the gradient.
 inline void gelu(const float* input, const float* dy, float* out, Index size) {
   each_piece(size, [&](Index start, Index length) {
     sweep(length, [&](auto p) {
-      Vec x = p.load(input + start), t = 1 / (1 + 0.2316419f * larger(x, -x));
-      Vec density = 0.39894228f * exp(-0.5f * x * x), tail{};
-      for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
-        tail = (tail + term) * t;
-      Vec below = x < 0 ? density * tail : 1 - density * tail;
+      Vec x = p.load(input + start);
+      auto [density, below] = Normal(x);
       p.store(out + start, dy ? p.load(dy + start) * (below + x * density) : x * below);
     });
   });
