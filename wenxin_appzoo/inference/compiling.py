@@ -18,7 +18,7 @@ _LAYERS = ("qkv", "attention_out", "attention_norm", "up", "down", "output_norm"
 
 def compile_blocks(network: nn.Layer) -> None:
     """Afterwards they can only predict, on packed rows."""
-    blocks = [layer for layer in network.sublayers() if isinstance(layer, EncoderBlock)]
+    blocks: list[Any] = [layer for layer in network.sublayers() if isinstance(layer, EncoderBlock)]
     for block in filter(_can_compile, blocks):
         layers = [(getattr(block, name).weight, getattr(block, name).bias) for name in _LAYERS]
         compiled = CompiledEncoderBlock(layers, block.spec.heads, block.spec.output_norm.epsilon)
