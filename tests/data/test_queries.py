@@ -229,3 +229,9 @@ def test_a_split_keeps_a_querys_rows_together(encoder, split):
 def test_what_could_teach_nothing_is_refused(encoder, kind, rows, settings, message):
     with pytest.raises(UserError, match=message):
         wenxin.check(retrieval_config(kind, encoder, write_lines("a.jsonl", rows), **settings))
+
+
+def test_a_highest_score_without_scores_is_reported(encoder, said):
+    data = write_lines("a.jsonl", ROWS)
+    wenxin.check(retrieval_config("Reranker", encoder, data, model={"max_score": 5}))
+    assert "model.max_score: the data has no scored pairs" in said()

@@ -190,6 +190,8 @@ class RerankerOptions(RetrievalOptions):
 
     def check_data(self, config: RunConfig, inputs: Inputs, data: Mapping[str, Examples]) -> None:
         super().check_data(config, inputs, data)
+        if config.get("model.max_score") and not any(map(is_scored, data.values())):
+            config.note_unused({"model.max_score": "the data has no scored pairs"})
         for phase, rows in data.items():
             if not is_scored(rows) and NEGATIVE not in rows["roles"]:
                 message = "has no negatives, and a reranker needs some. `wenxin mine` finds them."
