@@ -19,7 +19,7 @@ from wenxin_appzoo.config import load_config
 from wenxin_appzoo.config.deployment import load_server
 from wenxin_appzoo.dialects.llamafactory import KEYS, translate
 from wenxin_appzoo.dialects.verbs import Run
-from wenxin_appzoo.serving.tool_calls import CallFormat
+from wenxin_appzoo.inference.generation.tool_calls import CallFormat
 
 INFO = {
     "facts": {"file_name": "facts.json"},

@@ -16,14 +16,18 @@ from tests.kernels.support import random
 from tests.language import DECODER, FACTS, write_decoder, write_language_tasks
 from tests.pictures import COLOURS, question, shape, write_picture_tasks
 from tests.servers import ask, started
+from tests.stepping import finish, scores_of, submit, train_adapter, with_adapters
 from wenxin_appzoo.inference.generation.batch_sampling import pick_tokens, weights_of
+from wenxin_appzoo.inference.generation.grammar import constrain
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.sampling import Sampler
+from wenxin_appzoo.inference.generation.structure import Structure
+from wenxin_appzoo.inference.generation.thinking import TurnLayout
 from wenxin_appzoo.kernels import fast_paths, kv_cache
 from wenxin_appzoo.kernels.batched_cache import BatchedCache
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.precision import HALF_TYPES
-from wenxin_appzoo.serving.batching import Continuation, GenerationEngine
+from wenxin_appzoo.serving.batching import GenerationEngine
 from wenxin_appzoo.serving.options import Limits
 
 PROMPTS, REPLIES = list(FACTS), list(FACTS.values())
@@ -44,6 +48,7 @@ SETTINGS = [
     {"temperature": 0.8, "top_p": 0.83},
     {"temperature": 1, "top_p": 0},
     {"temperature": 3, "top_k": 999, "frequency_penalty": 1},
+    {"temperature": 2, "top_k": -1, "min_p": 0.2, "logit_bias": {"3": -100, "9": 4}, **PENALTIES},
     {"temperature": 3, "top_k": 30, "top_p": 0.62, **PENALTIES},
 ]
 
@@ -109,6 +114,12 @@ def test_huge_biases_of_queries_and_keys_cost_no_precision(precision, gpu, monke
         for counts in ([9], [1], [2, 5], [1, 1, 1], [1, 0, 1]):
             if len(counts) > len(cache.lengths):
                 cache.add(14)
+            if counts == [1, 0, 1]:  # The first sequence goes through the prefix cache.
+                spans = cache.read(0, 0, 5), cache.read(0, 5, 13)
+                cache.keep([1, 2])
+                cache.add(14)
+                for span in spans:
+                    cache.append(0, span)
             rows = [
                 x[n : n + count] for x, n, count in zip(qkv, cache.lengths, counts, strict=False)
             ]
@@ -137,7 +148,7 @@ def test_images_among_texts_get_the_cpus_replies(here):
 
 
 def test_each_rows_weights_are_the_host_samplers_distribution():
-    options = [Generation(**it) for it in SETTINGS if it.get("temperature")]
+    options = [Generation(**it | {"logit_bias": {}}) for it in SETTINGS if it.get("temperature")]
     logits = tied_logits()
     for batch in (options, *([it] for it in options)):
         gaps = paddle.to_tensor(np.tile(logits.max() - logits, (len(batch), 1)))
@@ -175,29 +186,44 @@ def test_broken_logits_fail_their_own_row(settings):
     assert sound == 1 and all("weights are damaged" in str(error) for error in (first, *rest))
 
 
-def submit(engine, model, prompt, **settings):
-    """The job, and the list that gets what it sends."""
-    [ids] = model.reader.encode_items([prompt], model.assets).each("input_ids")
-    job, sent = Continuation(model.assets, ids.tolist(), Generation(**settings), is_turn=True), []
-    job.send = sent.append
-    engine.submit([job])
-    return job, sent
-
-
-def finish(engine):
-    engine.run(lambda: bool(engine.waiting or engine.running))
-
-
-def test_requests_that_join_and_leave_get_the_replies_that_they_get_alone(trained, monkeypatch):
-    monkeypatch.setattr("wenxin_appzoo.serving.batching._ACCELERATOR_CHUNK", 8)
+def test_requests_that_join_and_leave_get_the_replies_that_they_get_alone(trained):
     model = load(trained)
-    engine = GenerationEngine(model.runtime, Limits(max_num_seqs=3))
+    engine = GenerationEngine(model.runtime, Limits(max_num_seqs=3, max_prefill_tokens=8))
     settings = [it | {"seed": 1, "max_new_tokens": 4 + i % 4 * 2} for i, it in enumerate(SETTINGS)]
     requests = list(zip(PROMPTS * 2, settings, strict=False))
     jobs = [submit(engine, model, prompt, **own)[0] for prompt, own in requests]
     finish(engine)
     alone = [model.generate(prompt, **own) for prompt, own in requests]
     assert [job.reply.text for job in jobs] == alone
+
+
+@pytest.mark.parametrize("network", ["gqa", "moe"])
+def test_cached_prefixes_and_mixed_adapters_score_as_on_the_cpu(here, network, precision):
+    write_language_tasks(here, write_experts(here / "base", NETWORKS[network]))
+    train_adapter("a", "model.lora.rank=4")
+    prompts = [(text, name) for text in ("a ripe pear", "a ripe plum") for name in ("a", None)]
+
+    def served(model):
+        engine, jobs = GenerationEngine(with_adapters(model, "base", "a").runtime, Limits()), []
+        for _ in range(2):  # The bias keeps a near tie from choosing another token.
+            forced = {"max_new_tokens": 3, "logit_bias": {"70": 100}}
+            jobs += [submit(engine, model, *prompt, **forced) for prompt in prompts]
+            finish(engine)
+        return [job.cached_tokens for job, _ in jobs], [scores_of(sent) for _, sent in jobs]
+
+    (cached, expected), found = served(load("base", place="cpu")), served(load("base", precision))
+    assert found[0] == cached == [0, 0, 11, 11] + [18] * 4
+    np.testing.assert_allclose(found[1], expected, atol=6 * TOLERANCES[precision])
+
+
+def test_a_reply_under_a_schema_joins_free_ones(trained):
+    model, schema = load(trained), {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    assert model.generate("sky", response_format=schema).strip() == "7"
+    structure = Structure.of(Generation(response_format=schema), [])
+    held = Sampler(Generation(), [], constrain(structure, model.assets, TurnLayout(), None))
+    logits = paddle.to_tensor(np.tile(np.arange(260, dtype=np.float32), (2, 1)))
+    [[space]] = model.assets.tokenizer.ids([" "])
+    assert pick_tokens([held, Sampler(Generation(), [])], logits) == [space, 259]
 
 
 @pytest.mark.simulated

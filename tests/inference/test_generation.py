@@ -200,7 +200,7 @@ def test_arranging_weights_for_generation_rounds_none(here, exact_in_bf16):
     if native.library is None:
         pytest.skip("needs the compiled kernels")
     packed = eager._model.network.blocks[0].qkv.matmul.matrix
-    assert ("bfloat16" in str(packed.dtype)) == exact_in_bf16
+    assert packed.is_bf16 == exact_in_bf16
 
 
 @pytest.mark.parametrize("stored", ["fp32", "bf16", "wint8", "nf4"])

@@ -76,7 +76,7 @@ def test_a_masked_token_is_never_drawn():
     [
         ("max_new_tokens", 1, 0),
         ("temperature", 0, -0.1),
-        ("top_k", 0, -1),
+        ("top_k", -1, -2),
         ("top_p", 1, 1.1),
         ("repetition_penalty", 0.5, 0),
         ("frequency_penalty", -2, 2.1),

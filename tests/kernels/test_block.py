@@ -15,6 +15,7 @@ from wenxin_appzoo.kernels.block import CompiledBlock
 from wenxin_appzoo.kernels.causal import SharedPrefix
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch, KVCache
+from wenxin_appzoo.kernels.panels import Panels
 from wenxin_appzoo.networks.families.bert import Bert
 
 
@@ -28,7 +29,7 @@ def test_prefill_and_decode_equal_the_plain_block(compiled, monkeypatch, heads, 
     matrices = [tensor(*shape) / 5 for shape in [(80, 24), (24, 40), (64, 24), (24, 32)]]
     block_norms, hidden, angles = (tensor(24), tensor(24, seed=1)), tensor(30, 24), tensor(30, 1, 5)
     head_norms = (tensor(10), tensor(10, seed=1)) if qk_norm else None
-    layers = [(matrix, None) for matrix in matrices]
+    layers = [(Panels(matrix.T.numpy()), None) for matrix in matrices]
     block = CompiledBlock(layers, block_norms, 0, heads, False, 1e-3, head_norms=head_norms)
     cos, sin, cache = angles.cos(), angles.sin(), KVCache(1, 2, 30, 10)
     found = [

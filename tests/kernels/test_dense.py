@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.support import assert_agree, random
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
 from wenxin_appzoo.kernels import activations, dense
 from wenxin_appzoo.kernels.cpu import usable_builds
+from wenxin_appzoo.kernels.panels import Panels
 
 # Around the edges of a vector, a tile, a block, and the choice of a route.
 SIZES = st.sampled_from([1, 2, 5, 6, 7, 8, 17, 24, 25, 49, 64, 65, 97, 256, 257, 530, 1100])
@@ -113,9 +115,22 @@ def test_results_depend_neither_on_threads_nor_on_other_callers(compiled):
 @pytest.mark.parametrize("rows", [1, 3, 9, 70])
 def test_weights_in_bf16_give_the_same_bits_as_in_fp32(compiled, rows):
     weights = paddle.to_tensor(random(100, 531)).astype("bfloat16")
-    x, bias = paddle.to_tensor(random(rows, 531, seed=1)), paddle.to_tensor(random(100))
-    narrow, wide = (dense.linear_by_rows(x, w, bias) for w in (weights, weights.astype("float32")))
+    x = paddle.to_tensor(random(rows, 531, seed=1))
+    narrow, wide = (dense.matmul(x, w, False, True) for w in (weights, weights.astype("float32")))
     np.testing.assert_array_equal(narrow.numpy(), wide.numpy())
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (531, 100), (1700, 403)])
+def test_panels_give_a_row_the_same_bits_among_any_others_and_in_bf16(compiled, shape):
+    weights = random(*shape).astype(BFLOAT16)
+    x, addend = random(203, shape[0], seed=1), random(203, shape[1], seed=2)
+    narrow, wide = Panels(weights), Panels(weights.astype(np.float32))
+    whole = wide.product(paddle.to_tensor(x), paddle.to_tensor(addend)).numpy()
+    np.testing.assert_allclose(whole, x @ weights.astype(np.float32) + addend, atol=3e-4)
+    for rows in (slice(1), slice(1, 4), slice(5, 12), slice(9, 50)):
+        found = narrow.product(paddle.to_tensor(x[rows]), paddle.to_tensor(addend[rows]))
+        np.testing.assert_array_equal(found.numpy(), whole[rows])
+    np.testing.assert_array_equal(narrow.of_outputs(np.arange(shape[1])), weights.T)
 
 
 def test_changing_a_kept_input_in_place_is_an_error():

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.kernels.support import assert_agree, random
 from wenxin_appzoo.kernels.dispatch import padded_sizes
-from wenxin_appzoo.kernels.grouped import Grouping, grouped_by_rows, grouped_linear
+from wenxin_appzoo.kernels.grouped import Grouping, grouped_linear
+from wenxin_appzoo.kernels.panels import Panels
 
 GROUPS = [
     np.array(sizes)
@@ -42,7 +43,7 @@ def test_weights_arranged_for_generation(compiled, groups):
     rows = (bits & 0xFFFF0000).view(np.float32)
     expected = row_by_row(x, paddle.to_tensor(rows.swapaxes(1, 2).copy()), groups)
     for held in (rows, (bits >> 16).astype(np.uint16)):
-        found = grouped_by_rows(x, paddle.to_tensor(held), Grouping(groups))
+        found = Panels(held.swapaxes(1, 2)).product(x, None, Grouping(groups))
         np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-4)
 
 

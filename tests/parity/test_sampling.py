@@ -27,9 +27,9 @@ def test_probabilities_at_each_step(temperature, top_k, top_p, penalty):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 3, VOCABULARY)
     history = [*rng.integers(VOCABULARY, size=500).tolist(), int(logits.argmax())]
-    options = Generation(
-        temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty, seed=0
-    )
+    min_p = 0.1 * (penalty == 1)
+    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": penalty}
+    options = Generation(temperature=temperature, **filters, seed=0)
     sampler = Sampler(options, history)
     oracle = transformers.LogitsProcessorList(
         [
@@ -37,6 +37,7 @@ def test_probabilities_at_each_step(temperature, top_k, top_p, penalty):
             transformers.TemperatureLogitsWarper(temperature),
             transformers.TopKLogitsWarper(top_k or VOCABULARY),
             transformers.TopPLogitsWarper(top_p),
+            transformers.MinPLogitsWarper(min_p),
         ]
     )
     for _ in range(5):

@@ -62,7 +62,7 @@ def test_a_lora_run_answers_in_the_template_that_it_was_trained_with(chat):
 def test_sampled_replies_are_those_of_the_python_api(chat, talker):
     model = wenxin.load(talker)
     shared = {"temperature": 4.0, "top_p": 0.9, "frequency_penalty": 0.5, "presence_penalty": 0.3}
-    extra = {"top_k": 30, "repetition_penalty": 1.2}
+    extra = {"top_k": 30, "repetition_penalty": 1.2, "min_p": 0.05, "logit_bias": {"70": 3}}
     replies = [
         text_of(chat(ask("雪"), seed=seed, max_completion_tokens=40, extra_body=extra, **shared))
         for seed in range(8)
@@ -133,7 +133,8 @@ def test_a_call_that_is_cut_short_stays_text(chat):
 
 
 def test_tool_choice_none_hides_the_tools(chat):
-    assert chat(ask("sky"), tools=TOOLS, tool_choice="none").usage == chat(ask("sky")).usage
+    hidden = chat(ask("sky"), tools=TOOLS, tool_choice="none")
+    assert hidden.usage.total_tokens == chat(ask("sky")).usage.total_tokens
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -160,11 +161,17 @@ def test_the_model_is_listed_and_no_other_is_served(client, chat):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"logprobs": True},
-        {"logit_bias": {"5": 1}},
-        {"response_format": {"type": "json_object"}},
-        {"tool_choice": "required"},
-        {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
+        {"top_logprobs": 2},
+        {"top_logprobs": 21, "logprobs": True},
+        {"logit_bias": {"258": 1}},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": {"5": 101}},
+        {"min_p": 2},
+        {"top_k": -2},
+        {"modalities": ["audio"]},
+        {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}},
+        {"chat_template_kwargs": {"enable_thinking": "no"}},
+        {"chat_template_kwargs": {"messages": []}},
         {"tools": [{"type": "web_search"}]},
         {"temprature": 1},
         {"temperature": -1},
@@ -193,6 +200,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fault):
 
 def test_values_that_ask_for_nothing_are_taken(chat):
     neutral = {"logprobs": False, "response_format": {"type": "text"}, "stop": None, "tools": []}
+    neutral |= {"metadata": {"a": "b"}, "service_tier": "flex", "store": True}
+    neutral |= {"prompt_cache_key": "a", "extra_body": {"top_k": -1}}
     assert text_of(chat(ask([{"type": "text", "text": "sky"}]), user="ann", **neutral)) == "blue"
     assert chat([{"role": "system", "content": "sky"}], max_tokens=1).usage.prompt_tokens == 10
 

@@ -3,6 +3,7 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ import wenxin_appzoo as wenxin
 from tests.forking import forked
 from tests.language import write_decoder
 from tests.servers import ask, eventually, started
+from tests.serving.tools import TEMPLATE_WITH_TOOLS, function
 from tests.support import ENCODER, reviews, write, write_encoder
 from wenxin_appzoo.checkpoints.integrity import accept_changes
 from wenxin_appzoo.cli import main
@@ -106,9 +108,45 @@ def test_the_key_guards_all_but_health(endless):
         )
         with pytest.raises(openai.BadRequestError, match="leaves out the tools"):
             chat(server.client("sesame"), tools=[{"function": {"name": "f"}}])
+        forced = chat(server.client("sesame"), tools=[function("f")], tool_choice="required")
+        assert forced.choices[0].message.tool_calls[0].function.name == "f"
         port = server.url.rpartition(":")[2]
         taken = forked("wenxin", "serve", endless, "--port", port, check=False)
         assert taken.returncode == 2 and "Choose another --port" in taken.stderr
+
+
+def test_only_the_named_origins_may_call_from_a_page(endless, server, tmp_path):
+    def allowed(server, origin):
+        asking = {"origin": origin, "access-control-request-method": "POST"}
+        asking["access-control-request-headers"] = "authorization,x-stainless-os"
+        before = server.request("OPTIONS", "/v1/completions", headers=asking)
+        after = server.request("POST", "/v1/completions", headers={"origin": origin}, json={})
+        return [it.headers.get("access-control-allow-origin") for it in (before, after)]
+
+    flags = "--allowed-origins", "http://LocalHost:3000/", "--api-key", "sesame"
+    flags += "--chat-template", write(tmp_path / "tools.jinja", TEMPLATE_WITH_TOOLS)
+    with started("serve", endless, *flags) as opened:
+        assert allowed(opened, "http://localhost:3000") == ["http://localhost:3000"] * 2
+        assert allowed(opened, "http://localhost:3001") == [None, None]
+        assert chat(opened.client("sesame"), tools=[function("f")], max_tokens=1).choices
+    assert allowed(server, "http://localhost:3000") == [None, None]
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_huge_prompts_are_refused_in_little_memory(endless, route):
+    prompts = ["雪a " * 380_000, *([[5] * 900_000, [5, "a"] * 250_000] * (route == "completions"))]
+    bodies = [{"prompt": it} if route == "completions" else {"messages": ask(it)} for it in prompts]
+    with started("serve", endless) as server, ThreadPoolExecutor(4) as pool:
+
+        def peak():
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) >> 10
+
+        before, post = peak(), partial(server.request, "POST", f"/v1/{route}")
+        answers = list(pool.map(lambda body: post(json=body), bodies * 4))
+        assert peak() - before < 150  # In MB. Tokenizing one whole takes over 300.
+    assert {answer.status_code for answer in answers} == {400}
+    assert answers[0].json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("key", [(), ("--api-key", "sesame")])
@@ -126,6 +164,7 @@ def test_an_open_address_without_a_key_is_warned_of(key, monkeypatch, said):
         (["--max-model-len", 97], "has 96 positions"),
         (["temprature=1"], "unknown key"),
         (["runtime=graph"], "static graph"),
+        (["--allowed-origins", "localhost"], "like http://localhost:3000"),
         (["output_path=x"], "no setting of a server"),
     ],
 )

@@ -10,7 +10,7 @@ import wenxin_appzoo as wenxin
 from tests.language import prompt_ids
 from wenxin_appzoo.data.conversations.formats import read_conversation
 from wenxin_appzoo.data.conversations.template import ChatTemplate
-from wenxin_appzoo.serving.tool_calls import CallFormat, CallReader
+from wenxin_appzoo.inference.generation.tool_calls import CallFormat, CallReader
 
 CALLS = [
     {"name": "f", "arguments": {"a": {"b": '}{ "雪" </tool_call>'}}},

@@ -7,3 +7,12 @@ TEMPLATE_WITH_TOOLS = (
     "{{ '\n' }}<c>{{ call.function | tojson }}</c>{% endfor %}"
     "</s>{% endfor %}{% if add_generation_prompt %}<s>a>{% endif %}"
 )
+
+
+def function(name, parameters=None, **keys):
+    stated = {"parameters": parameters} if parameters else {}
+    return {"type": "function", "function": {"name": name, **stated, **keys}}
+
+
+def formatted(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}

@@ -49,6 +49,13 @@ class Adapter(Registrable):
         """One target's columns of the weight, with its own parameters merged in."""
         raise NotImplementedError
 
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        """Two matrices, if all that it does is to add their product to the weight.
+
+        A server can then mix it with other adapters in one batch.
+        """
+        return None
+
     def peft_config(self) -> dict[str, Any]:
         """The keys of `adapter_config.json` that depend on the method."""
         raise UserError(f"`peft` has no {self.options.adapter_type}. Export the merged model.")

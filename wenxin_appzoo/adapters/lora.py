@@ -54,6 +54,10 @@ class Lora(Adapter):
         down = working_copy(downs, lambda: lowered(paddle.concat(downs, axis=-1)), to_downs)
         return down, working_copy(ups, joined_ups, to_ups)
 
+    def low_rank(self) -> tuple[Tensor, Tensor] | None:
+        is_plain = (type(self).forward, type(self).adapted) == (Lora.forward, Lora.adapted)
+        return self.factors() if is_plain else None
+
     def merged(self, weight: np.ndarray, **params: np.ndarray) -> np.ndarray:
         return weight + params["lora_a"] @ (params["lora_b"] * np.float32(self.options.scale))
 

@@ -20,7 +20,7 @@ from wenxin_appzoo.common.spool import append_to, unnamed_file
 MOST_SEQUENCES = 8  # In one row, unless its Reader says otherwise.
 _INDEX = "columns.json"
 # Column names are part of the fingerprint, so a rename would stop saved runs from resuming.
-_BYTES = ("pixels", "pictures", "picture_sources")
+_BYTES = ("pixels", "pictures", "picture_sources", "tools")
 _NARROW = {"token_type_ids": np.int8, **dict.fromkeys(_BYTES, np.uint8)}
 # A folder of images may move, and the rows of runs saved by the last release have no branches.
 _NOT_CONTENT = {"picture_sources", "branches"}

@@ -258,5 +258,11 @@ class GenerationInferenceOptions(InferenceOptions):
 
     generation: Generation = option(Generation, "How tokens are chosen, and when to stop.")
 
+    def validate(self, saved: "SavedModel", assets: "Assets", reader: "Reader") -> None:
+        from wenxin_appzoo.inference.generation.structure import require_usable
+
+        require_usable(self.generation, assets)
+        super().validate(saved, assets, reader)
+
     def adjust(self, assets: "Assets") -> "Assets":
         return assets.thinking(self.generation.enable_thinking)

@@ -20,7 +20,7 @@ from wenxin_appzoo.kernels.batched_attention import FLASH_DECODING, BatchedAtten
 from wenxin_appzoo.kernels.causal import FLASHMASK, SharedPrefix
 from wenxin_appzoo.kernels.flash import runs_flash
 from wenxin_appzoo.kernels.heads import Heads
-from wenxin_appzoo.kernels.kv_cache import Caches, room_for
+from wenxin_appzoo.kernels.kv_cache import Caches, Span, room_for
 
 _MOST_WASTE = 4  # A cache shrinks once it is so many times what its sequences need.
 
@@ -28,9 +28,12 @@ _MOST_WASTE = 4  # A cache shrinks once it is so many times what its sequences n
 class BatchedCache(Caches):
     """The sequences are in the order of their rows. One that leaves frees its row for the next."""
 
+    pads = True
+
     def __init__(self) -> None:
         super().__init__()
         self.rows = self.capacity = 0
+        self._is_relative = False  # Whether keys are held less the first.
         self._taken: list[int] = []
         self._layers: dict[int, list[Tensor]] = {}
         self._first_keys: dict[int, Tensor] = {}
@@ -62,6 +65,35 @@ class BatchedCache(Caches):
         columns = (np.array(it)[np.flatnonzero(counts)] for it in (self._taken, past, counts))
         return BatchedLayout(self, NewTokens(*columns))
 
+    def read(self, index: int, start: int, stop: int) -> Span:
+        """The first key is zero where keys are held less it, so it travels in its own place."""
+        row, layers = self._taken[index], range(len(self._layers))
+        parts = ([self._by_row(layer, it)[row, :, start:stop] for layer in layers] for it in (0, 1))
+        span = Span(*map(paddle.stack, parts))
+        if self._is_relative and not start:
+            span.keys[:, :, 0] = paddle.stack([self._first_keys[it][row] for it in layers])
+        return span
+
+    def append(self, index: int, span: Span) -> None:
+        start = self.lengths[index]
+        self.extend(self._only(index, span))
+        row, (layers, kv_heads, count, size) = self._taken[index], span.keys.shape
+        heads, dtype = Heads(kv_heads, kv_heads, size), span.keys.dtype
+        new = NewTokens(*np.array([[row], [start], [count]]))
+        slots = BatchedAttention(new, heads, self.rows, self.capacity).slots
+        for layer in range(layers):
+            key, value = (it[layer].transpose([1, 0, 2]).clone() for it in span)
+            if self._is_relative and not start:
+                self.first_keys(layer, heads, dtype)[row] = key[0]
+                key[0] = 0
+            for tensor, part in zip(self.layer(layer, heads, dtype), (key, value), strict=True):
+                tensor.scatter_(slots, part.reshape([-1, 1, size]))
+
+    @property
+    def token_bytes(self) -> int:
+        tensors = (tensor for pair in self._layers.values() for tensor in pair)
+        return sum(int(it.size) * it.element_size() for it in tensors) // self.rows // self.capacity
+
     def layer(self, index: int, heads: Heads, dtype: paddle.dtype) -> list[Tensor]:
         """Its keys and its values."""
         if index not in self._layers:
@@ -71,9 +103,14 @@ class BatchedCache(Caches):
 
     def first_keys(self, index: int, heads: Heads, dtype: paddle.dtype) -> Tensor:
         """A layer's, as `[rows, KV heads, size]`."""
+        self._is_relative = True
         if index not in self._first_keys:
             self._first_keys[index] = paddle.zeros([self.rows, heads.kv_heads, heads.size], dtype)
         return self._first_keys[index]
+
+    def _by_row(self, layer: int, part: int) -> Tensor:
+        tensor = self._layers[layer][part]
+        return tensor.reshape([self.rows, -1, self.capacity, tensor.shape[-1]])
 
     def _resize(self, rows: int, capacity: int) -> None:
         """A tensor at a time, so that memory never holds two caches."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -11,11 +10,12 @@ from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
+from wenxin_appzoo.kernels.panels import Panels
 from wenxin_appzoo.kernels.quantized_matmul import QuantizedMatrix
 from wenxin_appzoo.kernels.quantized_weight import KINDS
 
-# Rows of fp32 or bf16, or codes; and any bias.
-Product = tuple[Tensor | QuantizedMatrix, Tensor | None]
+_FLOATS, _BF16 = -2, -1  # A `Storage` of cpu/block.h.
+Product = tuple[Panels | QuantizedMatrix, Tensor | None]  # With any bias.
 
 
 @dataclass
@@ -60,9 +60,9 @@ class CompiledEncoderBlock:
 
     def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], heads: int, epsilon: float) -> None:
         self._heads, self._epsilon = heads, epsilon
-        self._layers = [(_panels(it) if it.ndim == 2 else it, bias) for it, bias in layers]
-        sizes = ([weight.shape[-1], weight.shape[0]] for weight, _ in layers)
-        table = [_layer(*it)[:4] + own for it, own in zip(self._layers, sizes, strict=True)]
+        # NumPy gets the bits of bf16.
+        self._layers = [(Panels(it.numpy()) if it.ndim == 2 else it, bias) for it, bias in layers]
+        table = [_layer(*layer) for layer in self._layers]
         self._table, self._width = paddle.to_tensor(table, "int64"), table[0][-1]
 
     def __call__(self, hidden: Tensor, layout: Packed) -> Tensor:
@@ -73,19 +73,13 @@ class CompiledEncoderBlock:
         return out
 
 
-def _panels(matrix: Tensor) -> Tensor:
-    """`[inputs, outputs]` as `[panels, inputs, columns]`, in its own type."""
-    values, columns = matrix.numpy(), native.library.panel_columns  # Of bf16, its bits.
-    values = np.pad(values, [(0, 0), (0, -values.shape[1] % columns)])
-    panels = values.reshape(len(values), -1, columns).swapaxes(0, 1)
-    return paddle.to_tensor(np.ascontiguousarray(panels), matrix.dtype)
-
-
-def _layer(matrix: Tensor | QuantizedMatrix, bias: Tensor | None) -> list[int]:
-    """A `Layer` of cpu/block.h."""
+def _layer(matrix: Panels | QuantizedMatrix | Tensor, bias: Tensor | None) -> list[int]:
+    """A `Layer` of cpu/block.h. A tensor is a norm's gain."""
     offsets = 0 if bias is None else bias.data_ptr()
     if isinstance(matrix, QuantizedMatrix):
         places = matrix.packed.data_ptr(), matrix.scales.data_ptr(), offsets
         return [*places, KINDS.index(matrix.kind), matrix.outputs, matrix.inputs]
-    storage = -1 if matrix.dtype == paddle.bfloat16 else -2
-    return [matrix.data_ptr(), 0, offsets, storage, *matrix.shape]
+    if isinstance(matrix, Panels):
+        storage = _BF16 if matrix.is_bf16 else _FLOATS
+        return [matrix.address, 0, offsets, storage, matrix.outputs, matrix.inputs]
+    return [matrix.data_ptr(), 0, offsets, _FLOATS, *matrix.shape * 2]

@@ -49,11 +49,6 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
     return paddle.matmul(*alike(a, b), transpose_a, transpose_b)
 
 
-def linear_by_rows(x: Tensor, rows: Tensor, addend: Tensor | None) -> Tensor:
-    """For compiled kernels alone, with no gradient. `rows` is `[out, in]`, in fp32 or bf16."""
-    return _product(x, rows, addend, transpose_b=True)
-
-
 def column_sums(x: Tensor) -> Tensor:
     return _product(paddle.ones([1, x.shape[0]]), x).reshape([-1])
 

@@ -115,11 +115,6 @@ def grouped_linear(x: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     return paddle.matmul(x, weight) if groups is None else _grouped(x, weight, groups)
 
 
-def grouped_by_rows(x: Tensor, rows: Tensor, groups: Grouping) -> Tensor:
-    """With no gradient. `rows` is `[groups, out, in]`."""
-    return _products(x, rows, groups, transposed=True)
-
-
 def grouped_outer(a: Tensor, b: Tensor, groups: Grouping, count: int) -> Tensor:
     """For each of `count` groups, its rows of `a`, transposed, times those of `b`. No gradient."""
     (rows, height), width = a.shape, b.shape[1]

@@ -1,9 +1,10 @@
 """The KV caches of a batch. Here are those of the compiled kernels and of a static graph."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -15,8 +16,20 @@ from wenxin_appzoo.kernels.heads import Heads
 _LEAST_SPARE = 256
 
 
+class Span(NamedTuple):
+    """Some tokens' keys and values, each `[layers, KV heads, tokens, size]`, in a cache's form."""
+
+    keys: Any
+    values: Any
+
+    def between(self, start: int, stop: int) -> "Span":
+        return Span(self.keys[:, :, start:stop], self.values[:, :, start:stop])
+
+
 class Caches:
     """Those of some sequences, which may join and leave between two tokens."""
+
+    pads = False  # Whether a call's sequences all cost as much as the one with the most tokens.
 
     def __init__(self) -> None:
         self.lengths: list[int] = []
@@ -34,6 +47,22 @@ class Caches:
     def extend(self, counts: Sequence[int]) -> Any:
         """The layout of so many new tokens for each sequence. One with none is left out."""
         raise NotImplementedError
+
+    def read(self, index: int, start: int, stop: int) -> Span:
+        """A copy of some tokens of a sequence."""
+        raise NotImplementedError
+
+    def append(self, index: int, span: Span) -> None:
+        """As if its tokens had been fed. They must have followed the same ones."""
+        raise NotImplementedError
+
+    @property
+    def token_bytes(self) -> int:
+        """What a token takes, once any has been fed."""
+        raise NotImplementedError
+
+    def _only(self, index: int, span: Span) -> list[int]:
+        return [span.keys.shape[2] * (each == index) for each in range(len(self.lengths))]
 
     def advance(self, counts: Sequence[int]) -> list[int]:
         """Count the new tokens in, and return the lengths before them."""
@@ -76,6 +105,18 @@ class SeparateCaches(Caches):
                 self._caches[index] = self._caches[index].enlarged(room_for(length, limit))
         return DecodeBatch(list(compress(self._caches, counts)), list(filter(None, counts)))
 
+    def read(self, index: int, start: int, stop: int) -> Span:
+        return Span(*(it.copy("K") for it in self._caches[index].span.between(start, stop)))
+
+    def append(self, index: int, span: Span) -> None:
+        start = self.lengths[index]
+        self.extend(self._only(index, span))
+        self._caches[index].write(start, span)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * 4 * math.prod(self._shape)
+
 
 class KVCache:
     """A sequence's keys and values, with room for more. Keys lie transposed, ready to multiply."""
@@ -83,16 +124,19 @@ class KVCache:
     def __init__(self, layers: int, groups: int, capacity: int, size: int) -> None:
         # The compiled kernel reads whole vectors, from rows an odd number of cache lines apart.
         self.capacity = -(-capacity // 32) * 32 + 16
-        self.keys = paddle.empty([layers, groups, size, self.capacity], "float32")
-        self.values = paddle.empty([layers, groups, self.capacity, size], "float32")
-        self.length = 0
+        self.keys = native.aligned([layers, groups, size, self.capacity], np.float32)
+        self.values = native.aligned([layers, groups, self.capacity, size], np.float32)
+        self.addresses = self.keys.ctypes.data, self.values.ctypes.data
+        self.span, self.length = Span(self.keys.swapaxes(2, 3), self.values), 0
+
+    def write(self, start: int, span: Span) -> None:
+        for ours, theirs in zip(self.span, span, strict=True):
+            ours[:, :, start : start + theirs.shape[2]] = theirs
 
     def enlarged(self, capacity: int) -> "KVCache":
         layers, groups, size, _ = self.keys.shape
-        larger, used = KVCache(layers, groups, capacity, size), slice(self.length)
-        if self.length:
-            larger.keys[:, :, :, used] = self.keys[:, :, :, used]
-            larger.values[:, :, used] = self.values[:, :, used]
+        larger = KVCache(layers, groups, capacity, size)
+        larger.write(0, self.span.between(0, self.length))
         larger.length = self.length
         return larger
 
@@ -124,9 +168,7 @@ class DecodeBatch:
     @cached_property
     def table(self) -> Tensor:
         """A `Continuation` of cpu/attention.h for each row."""
-        rows = [
-            (c.keys.data_ptr(), c.values.data_ptr(), c.capacity, *rest) for c, *rest in self._rows
-        ]
+        rows = [(*cache.addresses, cache.capacity, *rest) for cache, *rest in self._rows]
         return paddle.to_tensor(rows, "int64")
 
 

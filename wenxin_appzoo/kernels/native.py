@@ -1,11 +1,14 @@
 """Which path an operation takes, and how a compiled kernel joins Paddle's autograd."""
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any
 
+import numpy as np
 import paddle
+from numpy.typing import DTypeLike
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
@@ -20,6 +23,7 @@ Kernel = Callable[..., tuple[Tensor, Backward]]
 
 library: Any = chosen_build()
 _CPU = paddle.CPUPlace()
+_CACHE_LINE = 64
 
 
 def start_kernels() -> None:
@@ -43,6 +47,14 @@ def runs_natively(x: Tensor) -> bool:
 
 def empty(*shape: int) -> Tensor:
     return paddle._C_ops.empty(shape, paddle.float32, _CPU)  # A fifth of `paddle.empty`'s time.
+
+
+def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """An empty array that begins on a cache line, as Paddle's tensors do."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def require_shape(x: Tensor, *shape: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.incubate.nn.functional import fused_rotary_position_embedding
@@ -34,6 +35,14 @@ class Angles:
                 for half in (self.cos, self.sin)
             ]
         return self._by_channel[dtype]
+
+
+def cos_and_sin(radians: Tensor) -> tuple[Tensor, Tensor]:
+    """On a CPU, Paddle's round the last few values of a tensor otherwise than the rest."""
+    if not runs_natively(radians):
+        return radians.cos(), radians.sin()
+    values = radians.numpy()
+    return paddle.to_tensor(np.cos(values)), paddle.to_tensor(np.sin(values))
 
 
 def rotate(qkv: Tensor, angles: Angles, heads: Heads) -> Tensor:

@@ -2,11 +2,12 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from wenxin_appzoo.serving.errors import ApiError
 from wenxin_appzoo.serving.exchange import Handler, RequestContext, error_response, json_response
@@ -14,10 +15,22 @@ from wenxin_appzoo.serving.options import Limits
 from wenxin_appzoo.serving.services import Service
 
 
-def create_app(service: Service, limits: Limits, api_key: str | None) -> FastAPI:
+def create_app(
+    service: Service, limits: Limits, api_key: str | None, origins: Sequence[str] = ()
+) -> FastAPI:
+    """Pages from `origins` may call it from a browser."""
     app = FastAPI(openapi_url=None)  # Its pages would load scripts from the internet.
     info = {"id": service.name, "object": "model", "created": int(time.time())}
     info |= {"owned_by": "wenxin_appzoo", "modalities": ["text"], **service.facts}
+    infos = {name: info | {"id": name, "parent": service.name} for name in service.names}
+    infos[service.name] = info
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
 
     async def require_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -41,12 +54,11 @@ def create_app(service: Service, limits: Limits, api_key: str | None) -> FastAPI
 
     @guarded.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [info]})
+        return json_response({"object": "list", "data": list(infos.values())})
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        service.require_name(name)
-        return json_response(info)
+        return json_response(infos[service.require_name(name)])
 
     @guarded.get("/metrics")
     async def metrics() -> Response:

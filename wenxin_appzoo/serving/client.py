@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.data.conversations.reasoning import CLOSE, OPEN
 
 
 class Client:
@@ -36,14 +37,23 @@ class Client:
             body["max_tokens" if key == "max_new_tokens" else key] = value
         if (thinking := body.pop("enable_thinking", None)) is not None:
             body["chat_template_kwargs"] = {"enable_thinking": thinking}
+        is_thinking = False
+        for delta in self._deltas(body):  # With the tags that a local model would write.
+            if reasoning := delta.get("reasoning_content"):
+                yield f"{OPEN}\n" * (not is_thinking) + reasoning
+                is_thinking = True
+            if text := delta.get("content"):
+                yield f"\n{CLOSE}\n\n" * is_thinking + text
+                is_thinking = False
+
+    def _deltas(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._call("POST", "chat/completions", body) as response:
             for line in response.iter_lines():
                 data = line.removeprefix("data:").strip()
                 if line.startswith("data:") and data != "[DONE]":
                     if "error" in (chunk := json.loads(data)):
                         raise UserError(_reason(data))
-                    for choice in chunk["choices"]:
-                        yield choice["delta"].get("content") or ""
+                    yield from (dict(choice["delta"]) for choice in chunk["choices"])
 
     def predict(self, item: str | list[str]) -> dict[str, Any]:
         """Our own servers name their route as their task."""

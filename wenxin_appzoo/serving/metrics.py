@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from wenxin_appzoo.serving.engine import Engine
+from wenxin_appzoo.serving.prefix_cache import PrefixCache
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -23,6 +24,10 @@ class Metrics:
         self.generated_tokens = Counter("generated_tokens", "Tokens of replies.", **ours)
         Gauge("running", "Batch slots in use.", **ours).set_function(lambda: len(engine.running))
         Gauge("waiting", "The queue's length.", **ours).set_function(lambda: len(engine.waiting))
+
+    def watch_prefixes(self, cache: PrefixCache) -> None:
+        ours: dict[str, Any] = {"namespace": "wenxin", "registry": self.registry}
+        Gauge("prefix_cache_bytes", "The prefix cache.", **ours).set_function(lambda: cache.bytes)
 
     def count(self, route: str, status: int, arrival: float) -> None:
         self._requests.labels(route, status).inc()

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.data.conversations.content import REASONING_KEYS
-from wenxin_appzoo.data.conversations.keys import Reading
-from wenxin_appzoo.data.conversations.tools import read_tools
-from wenxin_appzoo.data.conversations.turns import Conversation, read_turns
-from wenxin_appzoo.data.images import ImageRef
+from wenxin_appzoo.data.conversations.template import why_too_large
+from wenxin_appzoo.inference.generation.constraint import TokenBytes
+from wenxin_appzoo.inference.generation.grammar import constrain
 from wenxin_appzoo.inference.generation.options import Generation
+from wenxin_appzoo.inference.generation.structure import Structure, require_usable
+from wenxin_appzoo.inference.generation.thinking import ThinkingReader, TurnLayout
+from wenxin_appzoo.inference.generation.tool_calls import BARE, CallFormat, CallReader, shows_tools
 from wenxin_appzoo.serving.batching import Continuation
 from wenxin_appzoo.serving.errors import ApiError
-from wenxin_appzoo.serving.images import ImageGate, require_plain_images
+from wenxin_appzoo.serving.images import ImageGate
+from wenxin_appzoo.serving.messages import conversation_of
 from wenxin_appzoo.serving.requests import ChatBody, CompletionBody, GenerationBody
-from wenxin_appzoo.serving.tool_calls import CallFormat, CallReader
 
-_MESSAGE_KEYS = {
-    *("role", "content", "name", *REASONING_KEYS),
-    *("tool_calls", "tool_call_id", "function_call"),
-}
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 
@@ -29,123 +29,160 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 class Choice:
     job: Continuation
     echo: str = ""
-    reader: CallReader | None = None
+    thinking: ThinkingReader | None = None
+    calls: CallReader | None = None
     most_calls: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.job.top_logprobs is not None:
+            self.bytes_of = TokenBytes.of(self.job.assets).__getitem__
+
+    def text_of(self, token: int) -> str:
+        """A part of a character is escaped, so that no two tokens look alike."""
+        return self.bytes_of(token).decode(errors="backslashreplace")
 
 
 class PromptBuilder:
-    """`defaults` are the keys of `inference.generation` that the server was started with."""
+    """For the base, or for one `adapter`. `defaults` are keys of `inference.generation`.
+
+    Unless it `shares`, only the choices of one request reuse each other's keys and values.
+    """
 
     def __init__(
-        self, assets: Assets, context: int, defaults: dict[str, Any], images: ImageGate
+        self,
+        assets: Assets,
+        context: int,
+        defaults: dict[str, Any],
+        images: ImageGate,
+        adapter: str | None = None,
+        shares: bool = True,
     ) -> None:
         assert assets.template
         self._assets, self._template, self._context = assets, assets.template, context
         self._defaults = {"temperature": 1.0, **defaults}  # OpenAI's.
-        self._images = images
+        self._images, self._adapter, self._shares = images, adapter, shares
         self._call_format = CallFormat.of(assets.template)
+        self._shows_tools = shows_tools(assets.template)
 
     def chat(self, body: ChatBody, body_bytes: int) -> list[Choice]:
-        stated = {most for most in (body.max_tokens, body.max_completion_tokens) if most}
-        if len(stated) > 1:
-            message = "max_tokens and max_completion_tokens differ. Send one of them."
-            raise ApiError(400, message, param="max_tokens")
-        with _blaming_messages():
-            conversation = self._images.opened(_conversation(body), body_bytes)
-            prompt = self._template.encode_prompt(conversation)
-        most = stated.pop() if stated else self._defaults.get("max_new_tokens", self._context)
-        jobs = self._jobs(body, prompt, most, conversation.images)
-        names = {tool["function"]["name"] for tool in conversation.tools}
-        if not names or body.tool_choice != "auto":
-            return [Choice(job) for job in jobs]
-        if (format := self._call_format) is None:
-            message = "This model's chat template does not write tool calls as JSON objects."
-            raise ApiError(400, message, param="tools", code="unsupported_parameter")
-        most_calls = None if body.parallel_tool_calls and format.several else 1
-        return [Choice(job, "", CallReader(format, names), most_calls) for job in jobs]
+        options, tools = self._options(body, self._context), body.callable_tools
+        structure = Structure.of(options, tools, body.parallel_tool_calls)
+        format = self._format_of_calls(structure) if tools else None
+        with _blaming("chat_template_kwargs"):
+            template = self._template.given(body.chat_template_kwargs)
+        with _blaming("messages"):
+            conversation = conversation_of(body, bool(tools) and self._shows_tools)
+            conversation = self._images.opened(conversation, body_bytes)
+            if why := why_too_large(conversation):
+                raise ValueError(why)
+            if body_bytes > self._context:  # A token has at least a byte.
+                self._refuse_if_huge(template.text.prompt(conversation), "messages")
+            prompt = self._fitting(template.encode_prompt(conversation), "messages")
+            pixels = [image.pixels() for image in conversation.images]
+        layout, choices = TurnLayout.after(prompt, self._assets), []
+        for job in self._jobs(body, prompt, options, structure, layout, pixels):
+            choices.append(choice := Choice(job, thinking=ThinkingReader(layout)))
+            if format:
+                choice.calls = CallReader(format, {tool["function"]["name"] for tool in tools})
+                choice.most_calls = None if body.parallel_tool_calls and format.several else 1
+        return choices
 
     def completion(self, body: CompletionBody) -> list[Choice]:
-        most = body.max_tokens or self._defaults.get("max_new_tokens", _COMPLETION_TOKENS)
-        choices = []
+        options, choices = self._options(body, _COMPLETION_TOKENS), []
+        structure = Structure.of(options, [])
         for written in body.prompts:
             prompt = self._ids(written)
             text = written if isinstance(written, str) else self._assets.tokenizer.decode(prompt)
-            jobs = self._jobs(body, prompt, most, images=())
-            choices += [Choice(job, echo=text if body.echo else "") for job in jobs]
+            for job in self._jobs(body, prompt, options, structure, TurnLayout()):
+                job.prompt_scores = [] if body.echo and body.logprobs is not None else None
+                choices.append(Choice(job, echo=text if body.echo else ""))
         return choices
+
+    def _options(self, body: GenerationBody, usual_tokens: int) -> Generation:
+        usual: dict[str, Any] = {"max_new_tokens": usual_tokens}
+        options = Generation(**usual | self._defaults | body.settings)
+        require_usable(options, self._assets)
+        return options
+
+    def _format_of_calls(self, structure: Structure | None) -> CallFormat:
+        """A forced call needs no form of the template's, since a grammar leads the model."""
+        if structure and structure.must_call:
+            return self._call_format or BARE
+        if not (self._shows_tools and self._call_format):
+            lack = (
+                "does not write calls as JSON objects"
+                if self._shows_tools
+                else "leaves out the tools"
+            )
+            raise ApiError(
+                400,
+                f"This model's chat template {lack}. Force a call with tool_choice, or start the "
+                "server with another --chat-template.",
+                param="tools",
+                code="unsupported_parameter",
+            )
+        return self._call_format
 
     def _ids(self, prompt: str | list[int]) -> list[int]:
         tokenizer = self._assets.tokenizer
         if isinstance(prompt, str):
+            self._refuse_if_huge(prompt, "prompt")
             [prompt] = tokenizer.ids([prompt])
             if tokenizer.opens_with_bos and prompt[:1] != [tokenizer.bos_id]:
                 prompt = [*tokenizer.wrap([])[0][:1], *prompt]
         if not prompt or not all(0 <= token < tokenizer.vocab_size for token in prompt):
             message = f"A prompt is a text, or token ids below {tokenizer.vocab_size}; not empty."
             raise ApiError(400, message, param="prompt")
+        return self._fitting(prompt, "prompt")
+
+    def _refuse_if_huge(self, text: str, key: str) -> None:
+        """A tokenizer takes hundreds of bytes for each character."""
+        if self._assets.tokenizer.surely_exceeds(text, self._context):
+            raise self._too_long(f"more than {self._context}", key)
+
+    def _fitting(self, prompt: list[int], key: str) -> list[int]:
+        if len(prompt) >= self._context:
+            raise self._too_long(str(len(prompt)), key)
         return prompt
 
-    def _jobs(
-        self, body: GenerationBody, prompt: list[int], most: int, images: Sequence[ImageRef]
-    ) -> list[Continuation]:
-        is_turn = isinstance(body, ChatBody)
-        if len(prompt) >= self._context:
-            raise ApiError(
-                400,
-                f"The prompt takes {len(prompt)} tokens, which leaves no room for a reply in this "
-                f"server's context of {self._context}. Shorten it.",
-                param="messages" if is_turn else "prompt",
-                code="context_length_exceeded",
-            )
-        with _blaming_messages():
-            pixels = [image.pixels() for image in images]
-        settings = self._defaults | body.model_dump(
-            include=set(Generation.__dataclass_fields__), exclude_none=True
+    def _too_long(self, tokens: str, key: str) -> ApiError:
+        message = (
+            f"The prompt takes {tokens} tokens, which leaves no room for a reply in this server's "
+            f"context of {self._context}. Shorten it."
         )
-        settings["max_new_tokens"] = min(most, self._context - len(prompt))
-        if isinstance(body.stop, str):
-            settings["stop"] = [body.stop]
-        seed = settings.pop("seed", None)
-        seeds = [None if seed is None else (seed + index) % 2**64 for index in range(body.n)]
-        each = (Generation(**settings, seed=seed) for seed in seeds)
-        return [Continuation(self._assets, prompt, it, pixels, is_turn) for it in each]
+        return ApiError(400, message, param=key, code="context_length_exceeded")
+
+    def _jobs(
+        self,
+        body: GenerationBody,
+        prompt: list[int],
+        options: Generation,
+        structure: Structure | None,
+        layout: TurnLayout,
+        images: Sequence[np.ndarray] = (),
+    ) -> Iterator[Continuation]:
+        room = min(options.max_new_tokens, self._context - len(prompt))
+        # All images have the same token, so their pixels must tell two prompts apart.
+        seen = tuple((it.shape, xxhash.xxh3_128_digest(it.tobytes())) for it in images)
+        scope = (body.cache_salt, seen) if self._shares else object()
+        for index in range(body.n):
+            seed = None if options.seed is None else (options.seed + index) % 2**64
+            constraint = (
+                constrain(structure, self._assets, layout, self._call_format) if structure else None
+            )
+            yield Continuation(
+                *(self._assets, prompt, replace(options, max_new_tokens=room, seed=seed), images),
+                is_turn=isinstance(body, ChatBody),
+                constraint=constraint,
+                adapter=self._adapter,
+                scope=scope,
+                top_logprobs=body.alternatives,
+            )
 
 
 @contextmanager
-def _blaming_messages() -> Iterator[None]:
+def _blaming(key: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"'messages' cannot be used: {error}.", param="messages") from None
-
-
-def _conversation(body: ChatBody) -> Conversation:
-    for index, message in enumerate(body.messages):
-        if unknown := [key for key, value in message.items() if value and key not in _MESSAGE_KEYS]:
-            raise ValueError(f"message {index} has '{unknown[0]:.40}', which is not supported")
-        if all(message.get(key) is None for key in ("content", "tool_calls", "function_call")):
-            raise ValueError(f"message {index} has no 'content'")
-        require_plain_images(message.get("content"))
-    _require_plain_tools(body)
-    tools = read_tools(body.tools)
-    turns = read_turns(body.messages, Reading(tools=tools))
-    turns = [each for each in turns if each.role != "system" or not each.blank]
-    if not turns:
-        raise ValueError("there is nothing to reply to")
-    # A template may write earlier calls only when it is given the tools.
-    shown = body.tool_choice == "auto" or any("tool_calls" in each.message for each in turns)
-    return Conversation(turns, tools if shown else [])
-
-
-def _require_plain_tools(body: ChatBody) -> None:
-    """Nothing constrains what the model writes, so nothing can be forced."""
-    if body.tool_choice not in ("auto", "none"):
-        message = "A tool call cannot be forced. Send tool_choice 'auto' or 'none'."
-        raise ApiError(400, message, param="tool_choice", code="unsupported_parameter")
-    for tool in body.tools:
-        function = tool.get("function")
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise ApiError(400, "Each tool needs a 'function' with a 'name'.", param="tools")
-        if function.get("strict"):
-            message = "Arguments cannot be constrained to a schema. Leave out 'strict'."
-            raise ApiError(400, message, param="tools", code="unsupported_parameter")
+        raise ApiError(400, f"'{key}' cannot be used: {error}.", param=key) from None

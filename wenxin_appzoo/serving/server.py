@@ -1,5 +1,6 @@
 """`wenxin serve`. The model keeps the main thread, for which Paddle and malloc are set up."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ from wenxin_appzoo.api.prediction import prepare_model
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.inference.generation.options import Generation
+from wenxin_appzoo.serving.adapters import prepare_adapters
 from wenxin_appzoo.serving.hosting import Host
 from wenxin_appzoo.serving.options import USUAL_CONTEXT, Limits
 
@@ -25,10 +27,12 @@ def serve(
     api_key: str | None,
     limits: Limits,
     reader: dict[str, Any] | None = None,
+    adapters: Mapping[str, str] | None = None,
+    origins: Sequence[str] = (),
 ) -> None:
     """`settings` are keys of a config's `inference`, and of its `generation`.
 
-    `reader` has keys of a reader's config, such as `chat_template`.
+    `reader` has keys of a reader's config, such as `chat_template`. `adapters` are paths by name.
     """
     host = Host(*address)
     if host.is_exposed and not api_key:
@@ -36,23 +40,31 @@ def serve(
             f"*** {host.url} is open to the network with no API key: anyone who reaches it can "
             "use the model. Set --api-key, or leave out --host. ***"
         )
-    service = _open(model, settings, reader, name, limits)
+    service = _open(model, settings, reader, name, limits, adapters or {})
     from wenxin_appzoo.serving.app import create_app
 
     log.info(f"Serving '{name}': POST {', '.join(service.handlers)}.")
-    web = host.start(create_app(service, limits, api_key), finish_requests=True)
+    web = host.start(create_app(service, limits, api_key, origins), finish_requests=True)
     service.engine.run(web.is_alive)
 
 
 def _open(
-    model: str, settings: dict[str, Any], reader: dict[str, Any] | None, name: str, limits: Limits
+    model: str,
+    settings: dict[str, Any],
+    reader: dict[str, Any] | None,
+    name: str,
+    limits: Limits,
+    paths: Mapping[str, str],
 ) -> "Service":
     if unusable := [key for key in (*_FOR_FILES, "generation") if key in settings]:
         raise UserError(f"{unusable[0]} is no setting of a server. See `wenxin serve --help`.")
     defaults = {k: v for k, v in settings.items() if k in Generation.__dataclass_fields__}
     options = {key: value for key, value in settings.items() if key not in defaults}
     options |= {"generation": defaults} if defaults else {}
+    if taken := paths.keys() & {name, "default"}:
+        raise UserError(f"--lora: '{min(taken)}' names the base. Choose another name.")
     prediction = prepare_model(model, 16, options, reader=reader)
+    adapters = prepare_adapters(prediction, model, paths, options, reader)
     if not prediction.saved.generates:
         if limits.max_model_len:
             raise UserError("--max-model-len is for language models. This one keeps its own.")
@@ -77,4 +89,4 @@ def _open(
     from wenxin_appzoo.serving.services import GenerationService
 
     defaults = {key: getattr(prediction.options.generation, key) for key in defaults}
-    return GenerationService(name, generator, limits, context, defaults)
+    return GenerationService(name, generator, limits, context, defaults, adapters)

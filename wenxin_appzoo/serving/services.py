@@ -2,13 +2,16 @@
 
 import time
 from asyncio import to_thread
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from wenxin_appzoo.api.prediction import Prediction
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.images.field import image_field
 from wenxin_appzoo.inference.classification import ProbabilityInference
 from wenxin_appzoo.inference.generation.inference import GenerationInference
+from wenxin_appzoo.inference.generation.options import SettingError
 from wenxin_appzoo.inference.inference import Inference
 from wenxin_appzoo.serving.answers import Answer, ChatAnswer, Tokens
 from wenxin_appzoo.serving.batching import GenerationEngine
@@ -41,28 +44,44 @@ class Service:
 
     def __init__(self, name: str, engine: Engine[Any]) -> None:
         self.name, self.engine, self.metrics = name, engine, Metrics(engine)
+        self.names = [name]  # Any others are its adapters.
 
-    def require_name(self, name: str | None) -> None:
-        if name not in (None, self.name, "default"):
-            message = f"There is no model '{name:.200}' here. Ask for '{self.name}', or 'default'."
+    def require_name(self, name: str | None) -> str:
+        if name in self.names:
+            return str(name)
+        if name not in (None, "default"):
+            known = "', '".join(self.names)
+            message = f"There is no model '{name:.200}' here. Ask for '{known}', or 'default'."
             raise ApiError(404, message, param="model", code="model_not_found")
+        return self.name
 
     def _parse(self, kind: type[B], content: bytes) -> B:
         body = parse(kind, content)
-        self.require_name(body.model)
+        body.model = self.require_name(body.model)
         return body
 
 
 class GenerationService(Service):
     def __init__(
-        self, name: str, model: GenerationInference, limits: Limits, context: int, defaults: Json
+        self,
+        name: str,
+        model: GenerationInference,
+        limits: Limits,
+        context: int,
+        defaults: Json,
+        adapters: Mapping[str, Prediction],
     ) -> None:
-        super().__init__(name, GenerationEngine(model.runtime, limits))
-        images = ImageGate(image_field(model.reader.options.config), model.assets, limits)
-        self._prompters = {
-            thinking: PromptBuilder(model.assets.thinking(thinking), context, defaults, images)
-            for thinking in (None, False, True)
-        }
+        super().__init__(name, engine := GenerationEngine(model.runtime, limits))
+        self.metrics.watch_prefixes(engine.prefixes)
+        self._prompters: dict[str | None, PromptBuilder] = {}
+        for own, adapter in adapters.items():
+            model.runtime.adapters.add(own, adapter.saved, adapter.assets)
+            self.names.append(own)
+        served: dict[str, Any] = {name: model, **adapters}
+        for own, it in served.items():
+            images = ImageGate(image_field(it.reader.options.config), it.assets, limits)
+            sharing = own if own in adapters else None, limits.prefix_cache_mb > 0
+            self._prompters[own] = PromptBuilder(it.assets, context, defaults, images, *sharing)
         self.handlers = {"/v1/chat/completions": self._chat, "/v1/completions": self._complete}
         self.facts = {"task": "generate", "max_model_len": context}
         if model.assets.images:
@@ -72,17 +91,15 @@ class GenerationService(Service):
     async def _chat(self, exchange: RequestContext, content: bytes) -> Reply:
         body = self._parse(ChatBody, content)
         self.engine.require_room(body.n)  # Before the work of tokenizing.
-        prompter = self._prompters[body.chat_template_kwargs.enable_thinking]
-        try:
-            choices = await to_thread(prompter.chat, body, len(content))
-        except UserError as error:  # These messages took the template past its limits.
-            raise ApiError(400, str(error), param="messages") from None
+        with _refusing("messages"):  # Such as ones that take the template past its limits.
+            choices = await to_thread(self._prompters[body.model].chat, body, len(content))
         return await self._answer(exchange, body, choices)
 
     async def _complete(self, exchange: RequestContext, content: bytes) -> Reply:
         body = self._parse(CompletionBody, content)
         self.engine.require_room(body.n * len(body.prompts))
-        choices = await to_thread(self._prompters[None].completion, body)
+        with _refusing("prompt"):
+            choices = await to_thread(self._prompters[body.model].completion, body)
         return await self._answer(exchange, body, choices)
 
     async def _answer(
@@ -90,10 +107,9 @@ class GenerationService(Service):
     ) -> Reply:
         exchange.user = body.user or ""
         exchange.submit([choice.job for choice in choices])
-        prompt_tokens = sum(len(choice.job.prompt) for choice in choices) // body.n
-        self.metrics.prompt_tokens.inc(prompt_tokens)
         kind = ChatAnswer if isinstance(body, ChatBody) else Answer
-        answer = kind(self.name, choices, prompt_tokens)
+        answer = kind(str(body.model), choices, body.n)
+        self.metrics.prompt_tokens.inc(answer.prompt_tokens)
         tokens = self._tokens(exchange, len(choices))
         if body.stream:
             return answer.chunks(tokens, bool(body.stream_options.include_usage))
@@ -108,6 +124,15 @@ class GenerationService(Service):
             self.metrics.generated_tokens.inc()
             first, unfinished = False, unfinished - bool(token.finish_reason)
             yield index, token
+
+
+@contextmanager
+def _refusing(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        at_fault = error.key if isinstance(error, SettingError) else key
+        raise ApiError(400, str(error), param=at_fault) from None
 
 
 class ClassificationService(Service):

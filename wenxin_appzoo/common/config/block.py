@@ -72,7 +72,7 @@ class Block(dict[str, Any]):
 
 
 # The keys inside these are the user's data; half of one table and half of another is neither.
-TABLES = ("label_map", "columns", "class_weights")
+TABLES = ("label_map", "columns", "class_weights", "logit_bias", "response_format")
 UNSET = (None, "", "None")
 
 

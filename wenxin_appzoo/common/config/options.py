@@ -97,6 +97,8 @@ def build(annotation: Any, value: Any) -> Any:
     container, arguments = get_origin(annotation), get_args(annotation)
     if value is None:
         return None
+    if annotation is Any and isinstance(value, dict | list):  # Plain JSON, with no Block in it.
+        return build(dict[str, Any] if isinstance(value, dict) else list[Any], value)
     if container in (Union, UnionType):
         return build(next((m for m in arguments if _fits(m, value)), arguments[0]), value)
     if container is list:

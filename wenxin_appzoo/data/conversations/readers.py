@@ -9,6 +9,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
@@ -180,7 +182,8 @@ class ConversationReader(Reader):
                 + ", or lower max_pixels" * bool(prompt.images)
                 + ", or raise max_seq_len" * (limit < max_positions)
             )
-        return {"input_ids": ids, "images": prompt.images}
+        tools = np.frombuffer(json.dumps(prompt.tools, default=str).encode(), np.uint8)
+        return {"input_ids": ids, "images": prompt.images, "tools": tools}
 
 
 class SftReader(ConversationReader):

@@ -7,9 +7,10 @@ from wenxin_appzoo.data.conversations.keys import Json
 from wenxin_appzoo.data.conversations.rendering import ANOTHER
 
 OPEN, CLOSE, KEY = "<think>", "</think>", "reasoning_content"
+RESPONSE_TAGS = "<response>", "</response>"  # Around the answers of ERNIE's thinking models.
 _EMPTY = re.compile(rf"\s*({OPEN}\s*)?{CLOSE}\n*")
 _BEGUN = re.compile(rf"({OPEN}\s*)?({CLOSE}\s*)?\Z")
-_RESPONSE = re.compile(r"<response>\n?(.*?)\n?</response>\n*", re.DOTALL)  # ERNIE's.
+_RESPONSE = re.compile(r"<response>\n?(.*?)\n?</response>\n*", re.DOTALL)
 
 
 class Thought(NamedTuple):

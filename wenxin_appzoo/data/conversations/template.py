@@ -1,10 +1,11 @@
 """A conversation as token ids, in the same way for training and generation."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -96,10 +97,22 @@ class ChatTemplate:
         if enabled is None:
             return self
         if enabled not in self._variants:
-            variant = copy(self)
-            variant.text = self._text_with({"enable_thinking": enabled})
-            self._variants[enabled] = variant
+            self._variants[enabled] = self._with({"enable_thinking": enabled})
         return self._variants[enabled]
+
+    def given(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """The same template, with these variables. One that it does not read is a ValueError."""
+        if variables.keys() <= {"enable_thinking"}:
+            return self.thinking(variables.get("enable_thinking"))
+        for name in variables.keys() - {"enable_thinking"}:
+            if not self.text.reads(name):
+                raise ValueError(f"'{name:.80}' is not supported by this chat template")
+        return self._with(variables)
+
+    def _with(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        variant = copy(self)
+        variant.text, variant._variants = self._text_with(self.text.stated | dict(variables)), {}
+        return variant
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
         return next(self._sequences(conversation.context(), prompt=True)).ids.tolist()

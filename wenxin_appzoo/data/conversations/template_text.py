@@ -1,5 +1,6 @@
 """What a chat template writes, and what a model must generate where it stops."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -29,17 +30,17 @@ class TemplateText:
         marks: ImageMarks | None,
         variables: dict[str, Any],
     ) -> None:
-        self._templates, self._marks = templates, marks
+        self._templates, self._marks, self.stated = templates, marks, variables
         self._variables = variables | {
             key: value
             for key, value in tokenizer.settings.items()
             if key.endswith(("_token", "_special_tokens")) and value and type(value) in (str, list)
         }
-        self._wraps_answers = False
+        self.wraps_answers = False
         before, found, after = self._answered(_MARK).rpartition(_MARK)
         if not found:
             raise ValueError("it does not write the content of `messages`")
-        self._wraps_answers = before.rstrip().endswith("<response>")
+        self.wraps_answers = before.rstrip().endswith("<response>")
         self.end_id = _first_special(tokenizer, after.replace("</response>", ""))
         self.end = None if self.end_id is None else tokenizer.decode([self.end_id])
         self.thinks = any(OPEN in text or CLOSE in text for text in templates.values())
@@ -116,6 +117,13 @@ class TemplateText:
             return "reply" if self.reply(answered, prompt, written)[0] else None
         return None
 
+    def reads(self, name: str) -> bool:
+        """Whether a caller can give it a variable of this name."""
+        ours = {"messages", "tools", "add_generation_prompt", "documents", *self._variables}
+        if not name.isidentifier() or name in ours - self.stated.keys():
+            return False
+        return any(re.search(rf"(?<![\w.]){name}\b", text) for text in self._templates.values())
+
     def writes_system(self, text: str) -> bool:
         return _holds(self.prompt(_ASKED), text)
 
@@ -152,7 +160,7 @@ class TemplateText:
 
     def _messages(self, conversation: Conversation) -> list[Json]:
         turns = conversation.turns
-        if self._wraps_answers:  # A client sends a reply back as it was generated.
+        if self.wraps_answers:  # A client sends a reply back as it was generated.
             turns = [_unwrapped(each) if each.role == "assistant" else each for each in turns]
         if not conversation.images:
             return [each.message for each in turns]

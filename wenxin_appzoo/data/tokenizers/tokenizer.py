@@ -19,6 +19,7 @@ from wenxin_appzoo.data.tokenizers.settings import Settings, added_token
 from wenxin_appzoo.data.tokenizers.vocab import stand_ins, write_vocab
 
 _NOWHERE = (0, 0)  # The offsets of a token that is not in the text.
+_PIECE, _GAINED_AT_A_CUT = 8192, 64  # Characters, and tokens: a cut may break a special one up.
 
 
 class Tokenizer:
@@ -137,6 +138,19 @@ class Tokenizer:
         found = (self.token_id(twins[i]) if i in twins else i for i in row.tolist())
         known = [i for i in found if i is not None and 0 <= i < self.vocab_size]
         return self._engine.decode(known, skip_special_tokens=skip_special_tokens)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether it has well over so many tokens. It reads only as far as it takes to tell."""
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.ids([text[start : start + _PIECE]])[0]) - _GAINED_AT_A_CUT
+            if count > limit:
+                return True
+        return False
+
+    def to_json(self) -> str:
+        """As `tokenizer.json`."""
+        return self._engine.to_str()
 
     @cached_property
     def fingerprint(self) -> str:

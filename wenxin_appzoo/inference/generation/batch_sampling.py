@@ -1,7 +1,8 @@
 """The next token of each reply in a batch, chosen where the logits are.
 
-On an accelerator only the chosen tokens come to the host. `Sampler.candidates` defines the
-distribution, and each Sampler supplies its own random numbers, so a batch cannot change them.
+On an accelerator only the chosen tokens come to the host, and the logits of a reply that follows a
+grammar. `Sampler.candidates` defines the distribution, and each Sampler supplies its own random
+numbers, so a batch cannot change them.
 """
 
 from collections.abc import Sequence
@@ -23,10 +24,13 @@ def pick_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int | Excep
     """For each row of fp32 `logits` a token, or why there is none."""
     if logits.place.is_cpu_place():
         return list(map(_pick_on_host, samplers, logits.numpy()))
-    tokens = choose(samplers, logits).tolist()
+    tokens = np.full(len(samplers), -1)
+    if free := [row for row, sampler in enumerate(samplers) if not sampler.constraint]:
+        own = logits if len(free) == len(samplers) else logits.gather(paddle.to_tensor(free))
+        tokens[free] = choose([samplers[row] for row in free], own).tolist()
     return [
         sampler.note(token) if token >= 0 else _pick_on_host(sampler, logits[row].numpy())
-        for row, (sampler, token) in enumerate(zip(samplers, tokens, strict=True))
+        for row, (sampler, token) in enumerate(zip(samplers, tokens.tolist(), strict=True))
     ]
 
 
@@ -47,10 +51,18 @@ def choose(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
 
 def weights_of(options: Sequence[Generation], gaps: Tensor) -> Tensor:
     """Each token's share of its row, from how far its score is below the best."""
-    rows, vocabulary = gaps.shape
     rates = _column([-1 / np.clip(it.temperature, _TINY, 1 / _TINY) for it in options])
-    weights = ((gaps * rates).exp() * _FULL_WEIGHT).astype("int64")
-    ks = [min(it.top_k or vocabulary, vocabulary) for it in options]
+    shares = (gaps * rates).exp()
+    weights = _likeliest(options, gaps, (shares * _FULL_WEIGHT).astype("int64"))
+    if any(floors := [it.min_p for it in options]):
+        return weights * (shares >= _column(floors)).astype("int64")
+    return weights
+
+
+def _likeliest(options: Sequence[Generation], gaps: Tensor, weights: Tensor) -> Tensor:
+    """Those within `top_k` and `top_p`."""
+    rows, vocabulary = gaps.shape
+    ks = [it.top_k if 0 < it.top_k < vocabulary else vocabulary for it in options]
     ps = [max(it.top_p, _TINY) if it.top_p < 1 else 2 for it in options]  # 2 outlasts rounding.
     if min(ks) == vocabulary and min(ps) == 2:
         return weights
@@ -70,14 +82,12 @@ def weights_of(options: Sequence[Generation], gaps: Tensor) -> Tensor:
 
 
 def _penalized(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
-    penalties = [sampler.penalties() for sampler in samplers]
-    places = [row * logits.shape[1] + tokens for row, (tokens, _) in enumerate(penalties)]
-    if not sum(counts := list(map(len, places))):
+    tokens, factors, amounts = zip(*(sampler.penalties() for sampler in samplers), strict=True)
+    places = np.concatenate([row * logits.shape[1] + own for row, own in enumerate(tokens)])
+    if not len(places):
         return logits
-    flat, index = logits.flatten(), paddle.to_tensor(np.concatenate(places))
-    factors = np.repeat([sampler.options.repetition_penalty for sampler in samplers], counts)
-    amounts = np.concatenate([amounts for _, amounts in penalties])
-    factor, amount = (paddle.to_tensor(it, "float32") for it in (factors, amounts))
+    flat, index = logits.flatten(), paddle.to_tensor(places)
+    factor, amount = (paddle.to_tensor(np.concatenate(it), "float32") for it in (factors, amounts))
     scores = paddle.gather(flat, index)
     scores = paddle.where(scores < 0, scores * factor, scores / factor) - amount
     return paddle.scatter(flat, index, scores).reshape(logits.shape)

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import images_of
+from wenxin_appzoo.inference.generation.multi_lora import MultiLora
 from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.batched_cache import BatchedCache
 from wenxin_appzoo.kernels.kv_cache import SeparateCaches
@@ -53,7 +54,7 @@ class DecoderRuntime:
 
 class EagerDecoder(DecoderRuntime):
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self.config, self.adapters = model, model.config, MultiLora(model)
 
     def vision_inputs(
         self, prompt: Sequence[int], images: Sequence[np.ndarray]
@@ -62,7 +63,7 @@ class EagerDecoder(DecoderRuntime):
         return model.network.vision_inputs(rows, [images], model.assets.images) if images else None
 
     def start(self, capacities: Sequence[int], visions: Visions = ()) -> "EagerDecoding":
-        decoding = EagerDecoding(self._model)
+        decoding = EagerDecoding(self._model, self.adapters)
         for capacity, vision in zip_longest(capacities, visions):
             decoding.add(capacity, vision)
         return decoding
@@ -91,16 +92,20 @@ class GraphDecoder(DecoderRuntime):
 class EagerDecoding:
     """Sequences may also join it at any time, and one that is fed no tokens sits out."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, adapters: MultiLora) -> None:
+        self._model, self._adapters = model, adapters
         is_compiled = native.library is not None and paddle.get_device() == "cpu"
         self.caches = SeparateCaches(*model.config.kv_shape) if is_compiled else BatchedCache()
         self._visions: list[VisionInputs | None] = []
+        self._adapter_names: list[str | None] = []
 
-    def add(self, capacity: int, vision: VisionInputs | None = None) -> int:
+    def add(
+        self, capacity: int, vision: VisionInputs | None = None, adapter: str | None = None
+    ) -> int:
         """Returns the new sequence's index. Those that were there or later move up by one."""
         index = self.caches.add(capacity)
         self._visions.insert(index, vision)
+        self._adapter_names.insert(index, adapter)
         return index
 
     @paddle.no_grad()
@@ -109,13 +114,14 @@ class EagerDecoding:
         vision, layout = self._vision(counts), self.caches.extend(counts)
         ids, ends = list(chain(*tokens)), np.cumsum(list(filter(None, counts)))
         wanted = np.arange(len(ids)) if every_token else ends - 1
-        with self._model.autocast():
+        with self._model.autocast(), self._adapters.applied(self._adapter_names, counts):
             hidden = self._model.states(np.array(ids), layout, wanted, vision)
             return self._model.network.logits(hidden).astype("float32")
 
     def keep(self, rows: Sequence[int]) -> None:
         self.caches.keep(rows)
         self._visions = [self._visions[row] for row in rows]
+        self._adapter_names = [self._adapter_names[row] for row in rows]
 
     def _vision(self, counts: Sequence[int]) -> VisionInputs | None:
         """That of so many more tokens of each sequence."""

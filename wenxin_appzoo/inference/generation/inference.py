@@ -15,15 +15,21 @@ from wenxin_appzoo.common.files import write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.spool import Spool, rereadable
 from wenxin_appzoo.common.threads import in_turns
+from wenxin_appzoo.data.conversations.keys import Json
 from wenxin_appzoo.data.conversations.reasoning import final_answer
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.data.items import as_items, is_one_item
 from wenxin_appzoo.data.reader import Record
+from wenxin_appzoo.inference.generation.constraint import Constraint
+from wenxin_appzoo.inference.generation.grammar import constrain
 from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
 from wenxin_appzoo.inference.generation.scores import text_scores
+from wenxin_appzoo.inference.generation.structure import Structure, require_usable
+from wenxin_appzoo.inference.generation.thinking import TurnLayout
+from wenxin_appzoo.inference.generation.tool_calls import BARE, CallFormat, calls_in
 from wenxin_appzoo.inference.inference import Inference
 from wenxin_appzoo.inference.options import GenerationInferenceOptions
 from wenxin_appzoo.inference.prediction_columns import answer_first
@@ -64,12 +70,19 @@ class GenerationInference(Inference):
     ) -> list[dict[str, Any]]:
         replies, options = {}, options or self.options.generation
         with tqdm(total=len(examples), unit="row", disable=None if show_bar else True) as bar:
-            for rows in self.batches(examples):
-                for index, reply, _ in self._decode(examples.take(rows), options):
-                    replies[rows[index]] = reply
+            for batch in self.batches(examples):
+                for index, reply, _ in self._decode(examples.take(batch), options):
+                    replies[batch[index]] = reply
                     bar.update(reply.finish_reason is not None)
         ordered = (replies[row] for row in np.arange(len(examples)))
-        return [{"output": reply.text, "finish_reason": reply.finish_reason} for reply in ordered]
+        rows: list[Json] = [
+            {"output": reply.text, "finish_reason": reply.finish_reason} for reply in ordered
+        ]
+        if options.tool_choice != "auto":
+            format = CallFormat.of(self._assets_for(options).template) or BARE
+            for row, tools in zip(rows, _tools_of(examples), strict=True):
+                row["tool_calls"] = calls_in(final_answer(row["output"]), format, tools)
+        return rows
 
     def as_text(self, prediction: dict[str, Any]) -> str:
         return prediction["output"].translate(_ESCAPES)
@@ -96,24 +109,47 @@ class GenerationInference(Inference):
         return path
 
     def _encode(self, prompts: list[Any], options: Generation) -> Examples:
-        return self.reader.encode_items(prompts, self.assets.thinking(options.enable_thinking))
+        return self.reader.encode_items(prompts, self._assets_for(options))
+
+    def _assets_for(self, options: Generation) -> Any:
+        return self.assets.thinking(options.enable_thinking)
+
+    def _constraints(self, batch: Examples, options: Generation) -> Iterator[Constraint | None]:
+        assets = self._assets_for(options)
+        for prompt, tools in zip(batch.each("input_ids"), _tools_of(batch), strict=True):
+            if structure := Structure.of(options, tools):
+                format = CallFormat.of(assets.template) if tools else None
+                yield constrain(structure, assets, TurnLayout.after(prompt, assets), format)
+            else:
+                yield None
 
     def _decode(self, batch: Examples, options: Generation) -> Iterator[tuple[int, Reply, str]]:
-        if not options.temperature and (options.top_k or options.top_p < 1) and not self._warned:
-            log.warning("top_k and top_p have no effect at temperature 0, which is greedy.")
+        filters = options.top_k > 0 or options.top_p < 1 or options.min_p
+        if filters and not options.temperature and not self._warned:
+            log.warning("min_p, top_k and top_p have no effect at temperature 0, which is greedy.")
             self._warned = True
         limit = min(self.reader.options.config.max_seq_len or self.max_length, self.max_length)
         prompts = [ids.tolist() for ids in batch.each("input_ids")]
+        rows = images_of(batch), list(self._constraints(batch, options))
         with explained("while generating", TO_PREDICT):
-            pieces = decode(self.runtime, self.assets, prompts, options, limit, images_of(batch))
+            pieces = decode(self.runtime, self.assets, prompts, options, limit, *rows)
             yield from in_turns(pieces, self._paddle_device)
 
     def _settings(self, settings: dict[str, Any]) -> Generation:
         if isinstance(settings.get("stop"), str):
             settings = settings | {"stop": [settings["stop"]]}
-        return checked(Generation, asdict(self.options.generation) | settings, "generation")
+        options = checked(Generation, asdict(self.options.generation) | settings, "generation")
+        require_usable(options, self.assets)
+        return options
 
     def _is_one_prompt(self, prompts: Any) -> bool:
         if isinstance(prompts, list) and prompts:
             return all(isinstance(item, dict) and "role" in item for item in prompts)
         return is_one_item(prompts, self.reader)
+
+
+def _tools_of(examples: Examples) -> list[list[Json]]:
+    """Of each row. A user's Reader may give none."""
+    if "tools" not in examples.names:
+        return [[]] * len(examples)
+    return [json.loads(row.tobytes()) for row in examples.each("tools")]

@@ -1,12 +1,14 @@
 """Choosing token after token for a batch of prompts."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.inference.generation.batch_sampling import pick_tokens
+from wenxin_appzoo.inference.generation.constraint import Constraint
 from wenxin_appzoo.inference.generation.decoding import DecoderRuntime
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
@@ -20,18 +22,19 @@ def decode(
     options: Generation,
     limit: int,
     images: Sequence[Sequence[np.ndarray]] = (),
+    constraints: Sequence[Constraint | None] = (),
 ) -> Iterator[tuple[int, Reply, str]]:
     """For each token chosen: its prompt's index, the reply so far, and the text that it settled.
 
-    `limit` is for a prompt and its reply together. `images` has those of each prompt. Finished
-    rows leave the batch.
+    `limit` is for a prompt and its reply together. `images` and `constraints` are those of each
+    prompt. Finished rows leave the batch.
     """
     if (longest := max(map(len, prompts))) >= limit:
         raise UserError(
             f"A prompt of {longest} tokens leaves no room in {limit}. Shorten it, or raise the "
             "reader's config.max_seq_len."
         )
-    samplers = [Sampler(options, ids) for ids in prompts]
+    samplers = [Sampler(options, ids, own) for ids, own in zip_longest(prompts, constraints)]
     replies = [
         Reply(assets.tokenizer, options, (), assets.end_ids, limit - len(ids)) for ids in prompts
     ]

@@ -1,28 +1,27 @@
 """Prepacking a decoder's weights for a CPU, where a token costs the time that they take to read.
 
-Each output's weights come to lie together, so that memory is read in order. A matrix whose values
-are all exact in bf16, as those of most published models are, is held so. Arithmetic stays fp32.
+They come to lie in the order in which they are read. A matrix whose values are all exact in bf16,
+as those of most published models are, is held so. Arithmetic stays fp32.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
-from wenxin_appzoo.checkpoints.param_state import to_array, to_tensor
+from wenxin_appzoo.checkpoints.param_state import to_array
 from wenxin_appzoo.inference.compiling import is_stock
 from wenxin_appzoo.kernels.block import CompiledBlock
-from wenxin_appzoo.kernels.dense import linear_by_rows
-from wenxin_appzoo.kernels.grouped import Groups, grouped_by_rows
+from wenxin_appzoo.kernels.grouped import Groups
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
 from wenxin_appzoo.kernels.native import runs_natively
+from wenxin_appzoo.kernels.panels import Panels
 from wenxin_appzoo.networks.layers.basic import Embedding, Linear, float_matmul
 from wenxin_appzoo.networks.layers.decoder import Context, Decoder, DecoderBlock
-from wenxin_appzoo.networks.rope import Rope
 from wenxin_appzoo.quantization.matmuls import WeightOnlyLinear
 
 
@@ -32,21 +31,30 @@ def prepack_weights(network: Decoder) -> None:
         return
     _prepack(network)
     if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
-        network.embeddings["word"] = _PackedEmbedding(_narrowest(to_array(table.weight)))
+        network.embeddings["word"] = _PackedEmbedding(packed(to_array(table.weight).T))
     for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
         if compiled := _compiled(block):
-            block.forward = partial(_run, compiled, block.spec.rope)
+            block.forward = partial(_run, compiled, block)
 
 
-def _run(block: CompiledBlock, rope: Rope, hidden: Tensor, context: Context) -> Tensor:
-    angles = context.angles(rope)
-    return block(hidden, angles.cos, angles.sin, cast(DecodeBatch, context.layout))
+def packed(matrix: np.ndarray) -> Panels:
+    is_wide = matrix.dtype == np.float32
+    if is_wide and np.bitwise_or.reduce(matrix.view(np.uint32), axis=None) & 0xFFFF == 0:
+        matrix = matrix.astype(BFLOAT16)
+    return Panels(matrix)
+
+
+def _run(compiled: CompiledBlock, block: DecoderBlock, hidden: Tensor, context: Context) -> Tensor:
+    if any(it.wrappers for it in (block.qkv, block.attention_out, block.gate_up, block.down)):
+        return DecoderBlock.forward(block, hidden, context)  # With this batch's adapters.
+    angles = context.angles(block.spec.rope)
+    return compiled(hidden, angles.cos, angles.sin, cast(DecodeBatch, context.layout))
 
 
 def _prepack(layer: nn.Layer) -> None:
     """Any other layer may read the weights of those below it."""
     if isinstance(layer, Linear) and layer.matmul is float_matmul:
-        layer.matmul = _Packed(_narrowest(to_array(layer.weight).swapaxes(-1, -2)))
+        layer.matmul = _Packed(packed(to_array(layer.weight)))
         layer.weight._clear_data()
     for inner in filter(is_stock, layer.children()):
         _prepack(inner)
@@ -56,7 +64,7 @@ def _compiled(block: nn.Layer) -> CompiledBlock | None:
     is_ours = type(block) is DecoderBlock and all(map(is_stock, block.sublayers(True)))
     if not (is_ours and block.is_llama_like()):
         return None
-    products = []
+    products: list[Any] = []
     for layer in (block.qkv, block.attention_out, block.gate_up, block.down):
         if not isinstance(layer.matmul, _Packed | WeightOnlyLinear):
             return None
@@ -67,30 +75,21 @@ def _compiled(block: nn.Layer) -> CompiledBlock | None:
     return CompiledBlock(products, norms, spec.index, *settings, head_norms)
 
 
-def _narrowest(values: np.ndarray) -> Tensor:
-    is_wide = values.dtype == np.float32
-    if is_wide and np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF == 0:
-        values = values.astype(BFLOAT16)
-    return to_tensor(values)
-
-
 @dataclass(frozen=True)
 class _Packed:
-    matrix: Tensor  # `[outputs, inputs]`
+    matrix: Panels
 
     def __call__(self, x: Tensor, weight: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
-        if groups is None:
-            return linear_by_rows(x, self.matrix, addend)
-        return grouped_by_rows(x, self.matrix, groups)
+        return self.matrix.product(x, addend, groups)
 
 
 class _PackedEmbedding(nn.Layer):
-    def __init__(self, table: Tensor) -> None:
+    def __init__(self, table: Panels) -> None:
         super().__init__()
         self.table = table
 
     def forward(self, ids: Tensor) -> Tensor:
-        return paddle.gather(self.table, ids).astype("float32")
+        return paddle.to_tensor(self.table.of_outputs(ids.numpy()))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear_by_rows(hidden, self.table, None)
+        return self.table.product(hidden)

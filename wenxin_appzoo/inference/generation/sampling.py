@@ -6,14 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from wenxin_appzoo.common.errors import NotFinite
+from wenxin_appzoo.inference.generation.constraint import Constraint
 from wenxin_appzoo.inference.generation.options import Generation
 
 
 class Sampler:
     """Picks the tokens of one reply. It shares no state, so a batch cannot change its draws."""
 
-    def __init__(self, options: Generation, prompt: Sequence[int]) -> None:
-        self.options = options
+    def __init__(
+        self, options: Generation, prompt: Sequence[int], constraint: Constraint | None = None
+    ) -> None:
+        self.options, self.constraint = options, constraint
+        self._biased = np.fromiter(map(int, options.logit_bias), np.int64)
+        self._biases = np.fromiter(options.logit_bias.values(), np.float64)
         self._prompt = np.unique(np.asarray(prompt, dtype=np.int64))
         self._picked: Counter[int] = Counter()
         # With the prompt in the seed, the rows of a file do not all get the same draws.
@@ -29,25 +34,32 @@ class Sampler:
     def note(self, token: int) -> int:
         """The reply has gained this token."""
         self._picked[token] += 1
+        if self.constraint:
+            self.constraint.advance(token)
         return token
 
     def draw(self) -> float:
         """The random number for a token that is chosen elsewhere, from 0 up to 1."""
         return self._random.random()
 
-    def penalties(self) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that a penalty applies to, and what each loses after `repetition_penalty`."""
+    def penalties(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens whose logits change, the penalty for repeating each, and what it loses."""
         options, repeats = self.options, self.options.repetition_penalty != 1
-        if not (repeats or options.frequency_penalty or options.presence_penalty):
-            return np.zeros(0, np.int64), np.zeros(0)
+        if not (
+            repeats or options.frequency_penalty or options.presence_penalty or options.logit_bias
+        ):
+            return np.zeros(0, np.int64), np.zeros(0), np.zeros(0)
         picked = np.fromiter(self._picked, dtype=np.int64)
         counts = np.fromiter(self._picked.values(), dtype=np.float64)
-        tokens = np.union1d(self._prompt, picked) if repeats else np.sort(picked)
-        amounts = np.zeros(len(tokens))
+        seen = np.union1d(self._prompt, picked) if repeats else picked
+        tokens = np.union1d(seen, self._biased)
+        factors, amounts = np.ones(len(tokens)), np.zeros(len(tokens))
+        factors[tokens.searchsorted(seen)] = options.repetition_penalty
         amounts[tokens.searchsorted(picked)] = (
             options.frequency_penalty * counts + options.presence_penalty
         )
-        return tokens, amounts
+        amounts[tokens.searchsorted(self._biased)] -= self._biases
+        return tokens, factors, amounts
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may come next, and their probabilities."""
@@ -66,13 +78,18 @@ class Sampler:
         if options.top_p < 1:
             kept = _top_p(weights / weights.sum(), options.top_p)
             tokens, weights = tokens[kept], weights[kept]
+        if options.min_p:
+            kept = np.flatnonzero(weights >= options.min_p)
+            tokens, weights = tokens[kept], weights[kept]
         return tokens, weights / weights.sum()
 
     def _penalized(self, logits: np.ndarray) -> np.ndarray:
-        scores, penalty = logits.astype(np.float64), self.options.repetition_penalty
-        tokens, amounts = self.penalties()
-        scores[tokens] *= np.where(scores[tokens] < 0, penalty, 1 / penalty)
+        scores = logits.astype(np.float64)
+        tokens, factors, amounts = self.penalties()
+        scores[tokens] *= np.where(scores[tokens] < 0, factors, 1 / factors)
         scores[tokens] -= amounts
+        if self.constraint:
+            return np.where(self.constraint.allowed(len(scores)), scores, -np.inf)
         return scores
 
 

@@ -202,32 +202,59 @@ struct Continuation {
   Index capacity, past, start, count;
 };
 
+// Some queries of a sequence: those of one head, or all of a lone token's that share a KV head,
+// which then stand in for rows so that the cache is read once.
+struct Queries {
+  Index row, head, first, count;
+};
+
+// A query's result is the same to the last bit, however its sequence was cut into calls.
 inline void attend_cached(const float* projected, float* out, const Index* table, Index rows,
                           Index layer, Index heads, Index groups, Index size, Index window,
                           float scale) {
   Heads h{heads, groups, size, window, scale};
-  in_parallel(rows * groups, [&](Index task) {
-    Continuation c;
-    std::memcpy(&c, table + task / groups * sizeof c / sizeof *table, sizeof c);
-    Index group = task % groups, offset = (layer * groups + group) * size * c.capacity;
+  std::vector<Continuation> sequences(rows);
+  std::memcpy(sequences.data(), table, rows * sizeof(Continuation));
+  auto cache_of = [&](const Continuation& c, Index group) {
+    Index offset = (layer * groups + group) * size * c.capacity;
+    return std::pair{Out{c.keys + offset, c.capacity}, Out{c.values + offset, size}};
+  };
+  auto append = [&](const Continuation& c, Index group) {
+    auto [keys, values] = cache_of(c, group);
     In qkv = In{projected, h.width()}.from(c.start, 0);
-    Out keys{c.keys + offset, c.capacity}, values{c.values + offset, size};
-    Out mixed = Out{out, heads * size}.from(c.start, 0);
     copy(qkv.from(0, h.key(group)).transposed(), keys.from(0, c.past), size, c.count);
     copy(qkv.from(0, h.value(group)), values.from(c.past, 0), c.count, size);
-    auto mix = [&](In queries, Out results, Index count, Index end, bool causal) {
-      Out weights = Part::room(2, count, padded(end));
-      auto [first, seen] = weigh(h, queries, count, keys, end, causal, weights);
-      multiply_small({weights, values.from(first, 0), kNothing, results, count, size, seen});
-    };
-    Index first = h.first_head(group) * size, end = h.first_head(group + 1) * size;
-    if (c.count == 1)  // The group's heads stand in for rows, so that the cache is read once.
-      return mix({qkv.data + first, size}, {mixed.data + first, size}, heads / groups, c.past + 1,
-                 false);
-    for (Index column = first; column < end; column += size)
-      for (Index i = 0; i < c.count; i += kQueries) {
-        Index count = std::min(kQueries, c.count - i);
-        mix(qkv.from(i, column), mixed.from(i, column), count, c.past + i + count, true);
-      }
+  };
+  std::vector<Queries> blocks, lone;
+  std::vector<Index> longer;
+  for (Index row = 0; row < rows; row++) {
+    Index count = sequences[row].count, shared = heads / groups;
+    if (count > 1) longer.push_back(row);
+    for (Index head = 0; head < heads; head += count == 1 ? shared : 1)
+      for (Index i = 0; i < count; i += kQueries)
+        count == 1 ? lone.push_back({row, head, 0, shared})
+                   : blocks.push_back({row, head, i, std::min(kQueries, count - i)});
+  }
+  blocks.insert(blocks.end(), lone.begin(), lone.end());  // The small tasks come last.
+  in_parallel(longer.size() * groups,
+              [&](Index task) { append(sequences[longer[task / groups]], task % groups); });
+  in_parallel(blocks.size(), [&](Index task) {
+    auto [row, head, start, count] = blocks[task];
+    const Continuation& c = sequences[row];
+    bool is_lone = c.count == 1;
+    Index group = head / (heads / groups), token = c.start + start;
+    if (is_lone) append(c, group);
+    auto [keys, values] = cache_of(c, group);
+    In queries{projected + token * h.width() + head * size, is_lone ? size : h.width()};
+    Out mixed{out + (token * heads + head) * size, is_lone ? size : heads * size};
+    Index end = c.past + (is_lone ? 1 : start + count);
+    Out weights = Part::room(2, count, padded(end));
+    Index first = weigh(h, queries, count, keys, end, !is_lone, weights).first;
+    // The sums break at fixed positions, wherever a window begins.
+    for (Index from = first, to; from < end; from = to) {
+      to = std::min(end, round_up(from + 1, kDepth));
+      multiply_small({weights.from(0, from - first), values.from(from, 0),
+                      from == first ? kNothing : In(mixed), mixed, count, size, to - from});
+    }
   });
 }

@@ -4,11 +4,12 @@
 
 #include "attention.h"
 #include "coded.h"
+#include "panels.h"
 #include "rowwise.h"
 
 enum Storage { kFloats = -2, kBf16 = -1 };  // Or a Kind.
 
-// A linear layer, with a row for each output. See kernels/block.py.
+// A linear layer, in panels or in codes. See kernels/block.py.
 struct Layer {
   const void* weights;
   const float *scales, *bias;
@@ -18,8 +19,8 @@ struct Layer {
     const float* addend = residual ? residual : bias;
     Index step = residual ? outputs : 0;
     if (storage < 0)
-      return matmul(x, weights, addend, y, rows, outputs, inputs, false, true, step,
-                    storage == kBf16);
+      return panel_matmul(x, weights, addend, y, nullptr, 1, rows, outputs, inputs, step,
+                          storage == kBf16);
     coded_matmul(x, static_cast<const int8_t*>(weights), scales, addend, y, nullptr, 1, rows,
                  outputs, inputs, storage, false, step);
   }

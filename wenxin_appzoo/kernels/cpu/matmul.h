@@ -153,31 +153,6 @@ inline void matmul(const float* a, const void* b, const float* addend, float* c,
   bf16 ? by(static_cast<const Bf16*>(b)) : by(static_cast<const float*>(b));
 }
 
-// b was packed beforehand, as panels of [k, kTileColumns]. Tasks then cost nothing to start, and so
-// are small: a task's rows of a stay in the L2 cache, and a slow thread holds no other up.
-// `then` gets each task's part of c while that is still in the cache.
-template <class Weight, class Then>
-void multiply_prepacked(const ProductOf<Weight>& whole, Then then) {
-  constexpr Index kColumns = 192;  // A multiple of every build's kTileColumns.
-  Index depth = block_depth(whole.k), across = divide_up(whole.n, kColumns);
-  Index rows = round_up(divide_up(whole.m, divide_up(whole.m * depth, 1 << 16)), kTileRows);
-  in_parallel(across * divide_up(whole.m, rows), [&](Index task) {
-    Index top = task / across * rows, left = task % across * kColumns;
-    for (Index p = 0; p < whole.k; p += depth)
-      for (Index j = left; j < std::min(left + kColumns, whole.n); j += kTileColumns) {
-        auto strip = whole.slice(p, depth).part(top, j, rows, kTileColumns);
-        strip.b = {whole.b.data + j * whole.k + p * kTileColumns, kTileColumns};
-        Index share = divide_up(strip.k, divide_up(strip.m, kTileRows));
-        for (Index i = 0; i < strip.m; i += kTileRows) {
-          fetch(strip.b.from(whole.k + i / kTileRows * share, 0), share,
-                kTileColumns);  // The next.
-          tiles(strip.part(i, 0, kTileRows, kTileColumns));
-        }
-      }
-    then(whole.part(top, left, rows, kColumns));
-  });
-}
-
 inline void widen(const Bf16* x, float* y, Index size) {
   each_piece(size, [&](Index start, Index length) {
     sweep(length, [&](auto place) { place.store(y + start, place.load(x + start)); });

@@ -33,7 +33,9 @@ class Arguments {
   }
 
  private:
+  // Of a tensor, or an address as it is.
   void* memory_of(PyObject* tensor) {
+    if (PyLong_Check(tensor)) return PyLong_AsVoidPtr(tensor);
     static PyObject* contiguous = PyUnicode_InternFromString("contiguous");
     static PyObject* data_ptr = PyUnicode_InternFromString("data_ptr");
     PyObject* address = call(call(tensor, contiguous), data_ptr);
@@ -75,6 +77,7 @@ PyObject* bound(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 PyMethodDef kernels[] = {
     KERNEL(set_threads),
     KERNEL(matmul),
+    KERNEL(panel_matmul),
     KERNEL(widen),
     KERNEL(attend),
     KERNEL(attend_cached),

@@ -60,9 +60,14 @@ struct ProductOf {
 
 using Product = ProductOf<float>;
 
+struct Idle {
+  void operator()() const {}
+};
+
 // With `Ahead`, b comes from main memory, and the slice after this one is fetched meanwhile.
-template <int Rows, int Vectors, bool Ahead, class Weight, class Place>
-void tile(const ProductOf<Weight>& t, Place place) {
+// `on_term` is called for each term.
+template <int Rows, int Vectors, bool Ahead, class Weight, class Place, class OnTerm = Idle>
+void tile(const ProductOf<Weight>& t, Place place, OnTerm on_term = {}) {
   Vec sums[Rows][Vectors] = {};
   if (!Ahead)
     for (int i = 0; i < Rows; i++)
@@ -75,6 +80,7 @@ void tile(const ProductOf<Weight>& t, Place place) {
     for (int j = 0; j < Vectors; j++) right[j] = place.load(b + j * kLanes);
     for (int j = 0; Ahead && j < Vectors * kLanes; j += 64 / sizeof(Weight))
       __builtin_prefetch(b + t.k * t.b.row + place.at + j, 0, 2);
+    on_term();
     for (int i = 0; i < Rows; i++)
       for (int j = 0; j < Vectors; j++) sums[i][j] += a[i * t.a.row] * right[j];
   }

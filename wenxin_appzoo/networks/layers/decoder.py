@@ -16,7 +16,7 @@ from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import PaddedCache
 from wenxin_appzoo.kernels.log_probs import log_probs
 from wenxin_appzoo.kernels.norms import rms_norm_heads
-from wenxin_appzoo.kernels.rotary import Angles, rotate
+from wenxin_appzoo.kernels.rotary import Angles, cos_and_sin, rotate
 from wenxin_appzoo.networks.decoder import DecoderNetwork
 from wenxin_appzoo.networks.layers.balance import RouterStats
 from wenxin_appzoo.networks.layers.basic import Layer
@@ -44,7 +44,7 @@ class Context:
     def angles(self, rope: Rope) -> Angles:
         if rope not in self._angles:
             radians = self.places * paddle.to_tensor(np.array(rope.frequencies, np.float32))
-            cos, sin = radians.cos(), radians.sin()
+            cos, sin = cos_and_sin(radians)
             if rope.factor != 1:
                 cos, sin = cos * rope.factor, sin * rope.factor
             self._angles[rope] = Angles(cos, sin, rope.interleaved)

@@ -34,6 +34,16 @@ class Moe(Layer):
         stats: RouterStats | None,
     ) -> Tensor:
         """`pools` says which each token goes to. With None, all go to the first."""
+        return self.wrapped(self._mix)(x, residual, block, pools, stats)
+
+    def _mix(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        block: int,
+        pools: np.ndarray | None,
+        stats: RouterStats | None,
+    ) -> Tensor:
         if self.shared is not None:
             residual, x = in_sequence(self.shared(x, residual), x)
 

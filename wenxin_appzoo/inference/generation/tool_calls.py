@@ -2,18 +2,21 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from wenxin_appzoo.data.conversations.formats import read_conversation
-from wenxin_appzoo.data.conversations.keys import Reading
+from wenxin_appzoo.data.conversations.keys import Json, Reading
+from wenxin_appzoo.data.conversations.reasoning import Thought
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.tools import read_calls
 from wenxin_appzoo.inference.generation.reply import possible_start
 
 _NAME, _ARGUMENTS = "wenxin_probe", {"key": "value"}
+_QUESTION = {"role": "user", "content": "?"}
+_TOOL = {"name": _NAME, "description": "?", "parameters": {"properties": {}}}
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,30 @@ class CallFormat:
     closing: str
     arguments_key: str
     several: bool  # Whether a turn can have more than one.
+    between: str = ""  # Two of them.
 
     @classmethod
     def of(cls, template: ChatTemplate) -> "CallFormat | None":
         """Learned by having the template write a call. None if that is no JSON object."""
-        text, several = _probe(template, 1), _probe(template, 2).count(_NAME) > 1
+        text, twice = _probe(template, 1), _probe(template, 2)
+        spans = [(start, stop) for start, stop, it in _objects(twice) if it.get("name") == _NAME]
+        between = twice[spans[0][1] : spans[1][0]] if len(spans) > 1 else ""
         for start, stop, found in _objects(text):
             keys = [key for key, value in found.items() if value == _ARGUMENTS]
             if found.get("name") == _NAME and keys:
                 opening = text[:start].strip().rpartition("\n")[2]
-                return cls(opening, text[stop:].strip(), keys[0], several)
+                return cls(opening, text[stop:].strip(), keys[0], len(spans) > 1, between)
         return None
+
+
+BARE = CallFormat("", "", "arguments", several=False)  # For a template that has no form of its own.
+
+
+def shows_tools(template: ChatTemplate) -> bool:
+    asked = read_conversation({"messages": [_QUESTION], "tools": [_TOOL]})
+    with suppress(ValueError):
+        return _NAME in template.text.prompt(asked)
+    return False
 
 
 class CallReader:
@@ -76,6 +92,13 @@ class CallReader:
         return rest.rstrip() if rest.strip(" \n,;") else "", calls
 
 
+def calls_in(answer: str, format: CallFormat, tools: Sequence[Json]) -> list[Json]:
+    """Each with its `name` and `arguments`."""
+    reader = CallReader(format, {tool["function"]["name"] for tool in tools})
+    reader.add(answer)
+    return [{"name": it.name, "arguments": json.loads(it.arguments)} for it in reader.finish()[1]]
+
+
 def _call_of(found: dict[str, Any], format: CallFormat) -> Call | None:
     """Read as in training data, since a model may say `parameters` for `arguments`."""
     if "arguments" not in found:
@@ -89,12 +112,12 @@ def _call_of(found: dict[str, Any], format: CallFormat) -> Call | None:
 
 def _probe(template: ChatTemplate, calls: int) -> str:
     call = {"id": "call00000", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call] * calls}]
-    tool = {"name": _NAME, "description": "?", "parameters": {"properties": {}}}
+    turns = [_QUESTION, {"role": "assistant", "tool_calls": [call] * calls}]
     try:
-        return template.last_reply(read_conversation({"messages": turns, "tools": [tool]}))
+        text = template.last_reply(read_conversation({"messages": turns, "tools": [_TOOL]}))
     except ValueError:
         return ""
+    return Thought.of_text(text).answer
 
 
 def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
