@@ -48,9 +48,9 @@ async def fairness(client: httpx.AsyncClient, data: Path) -> None:
             ratios.append((await uncached(client, PROMPTS[0], max_tokens=tokens)).seconds / alone)
         print(
             f"A reply of {tokens} tokens takes {alone:.2f} s alone. Behind a prompt of "
-            f"{long.result().usage['prompt_tokens']} tokens, {len(ratios)} took {median(ratios):.1f} "
-            f"times that in the median, and at most {max(ratios):.1f}. The long one took "
-            f"{long.result().seconds:.1f} s."
+            f"{long.result().usage['prompt_tokens']} tokens, {len(ratios)} took "
+            f"{median(ratios):.1f} times that in the median, and at most {max(ratios):.1f}. "
+            f"The long one took {long.result().seconds:.1f} s."
         )
     print(f"Alone, it takes {(await uncached(client, text, max_tokens=1)).seconds:.1f} s.")
 
@@ -67,7 +67,8 @@ async def second_turn(client: httpx.AsyncClient, data: Path) -> None:
         times.append((warm.first_token_seconds, cold.first_token_seconds))
     cached, uncached_seconds = map(median, zip(*times, strict=True))
     print(
-        f"A second turn of {warm.usage['prompt_tokens']} tokens, {warm.usage['prompt_tokens_details']} "
+        f"A second turn of {warm.usage['prompt_tokens']} tokens, "
+        f"{warm.usage['prompt_tokens_details']['cached_tokens']} of them cached, "
         f"starts in {cached:.2f} s, and without the cache in {uncached_seconds:.2f} s: "
         f"{uncached_seconds / cached:.0f} times later, with the same reply."
     )

@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import prepare_environment
 
 prepare_environment()
+os.environ["LANGSMITH_TRACING_V2"] = "false"  # LangChain would send its calls away.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

@@ -33,6 +33,14 @@ class Server:
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct
         )
 
+    def langchain(self, **settings):
+        from langchain_openai import ChatOpenAI  # Slow to import.
+
+        address = {"base_url": f"{self.url}/v1", "api_key": "none", "max_retries": 0}
+        return ChatOpenAI(
+            model="default", http_client=httpx.Client(**DIRECT), **address, **settings
+        )
+
     def request(self, method, path, **rest):
         return httpx.request(method, self.url + path, timeout=120, **DIRECT, **rest)
 

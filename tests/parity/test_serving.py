@@ -3,15 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-import httpx
 import numpy as np
 import pytest
 import transformers
 from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-from tests.servers import DIRECT, ask, started
+from tests.servers import ask, started
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ["the sea", "Rome", "soup", "trains", "a fox", "北京", "winter", "chess " * 150]
@@ -96,10 +94,8 @@ def weather(city: Literal["Paris", "北京"]) -> str:
 
 
 @pytest.fixture
-def langchain(server, monkeypatch):
-    monkeypatch.setenv("LANGSMITH_TRACING_V2", "false")
-    address = {"base_url": f"{server.url}/v1", "api_key": "none", "max_retries": 0}
-    return ChatOpenAI(model=SMOLLM, max_tokens=60, http_client=httpx.Client(**DIRECT), **address)
+def langchain(server):
+    return server.langchain(max_tokens=60)
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])

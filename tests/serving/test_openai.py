@@ -126,6 +126,14 @@ def test_a_tool_is_called_and_its_result_is_read(chat):
         assert text_of(answer) == "No."
 
 
+def test_langchain_runs_a_tool_that_the_model_chose(server):
+    model = server.langchain(temperature=0).bind_tools(TOOLS)
+    [call] = (called := model.invoke("rain?")).tool_calls
+    assert {"name": call["name"], "arguments": call["args"]} == CALL
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "dry"}
+    assert model.invoke([*ask("rain?"), called, result]).content == "No."
+
+
 def test_a_call_that_is_cut_short_stays_text(chat):
     [choice] = chat(ask("rain?"), tools=TOOLS, max_tokens=12).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
