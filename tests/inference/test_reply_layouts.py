@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 from hypothesis import given
@@ -17,7 +18,7 @@ from wenxin_appzoo.inference.generation.grammar import constrain
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.structure import Structure
 from wenxin_appzoo.inference.generation.thinking import ThinkingReader, TurnLayout
-from wenxin_appzoo.inference.generation.tool_calls import CallFormat, calls_in
+from wenxin_appzoo.inference.generation.tool_calls import CallFormat, CallReader, calls_in
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [function("f", SCHEMA, strict=True), function("天气", SCHEMA, strict=True)]
@@ -46,7 +47,7 @@ def passes(assets, text, tools=(), **settings):
     layout = TurnLayout.after(prompt_ids(assets.template, [user("?")]), assets)
     structure = Structure.of(Generation(**settings), tools)
     constraint = constrain(structure, assets, layout, CallFormat.of(assets.template))
-    for token in assets.tokenizer.ids([text + "</s>"])[0]:
+    for token in chain(*assets.tokenizer.ids([*text.split("|cut|"), "</s>"])):
         if not constraint.allowed(270)[token]:
             return False
         constraint.advance(token)
@@ -81,6 +82,10 @@ def test_reasoning_is_free_and_what_follows_it_is_held(tmp_path, name, tags):
         assert passes(assets, thought + text, TOOLS)
     for wrong in (WRITTEN.replace("2", "[]"), said + WRITTEN.replace("f", "g")):
         assert not passes(assets, thought + wrong, TOOLS)
+    assert not passes(
+        assets, thought + WRITTEN.replace("<call", "<c|cut|all").replace("1", "[]"), TOOLS
+    )
+    assert not passes(assets, thought.replace("Yes", "</th|cut|ink>Yes") + answer, **json_only)
     assert all(passes(assets, thought + it, TOOLS, **json_only) for it in (answer, WRITTEN))
 
 
@@ -137,3 +142,37 @@ def test_a_list_of_calls_or_a_bare_one_is_held_too(tmp_path, written, calls):
 def test_a_property_that_no_schema_names_is_not_invented(tmp_path, schema, allowed):
     assets = assets_of(tmp_path, TEMPLATE_WITH_TOOLS)
     assert passes(assets, '{"n": 1, "m": 2}', response_format=formatted(schema)) == allowed
+
+
+def bare(folder, call):
+    start, stop = TEMPLATE_WITH_TOOLS.index("{% for call"), TEMPLATE_WITH_TOOLS.index("</s>")
+    own = f"{{% for call in turn.tool_calls or [] %}}{call}{{% endfor %}}"
+    template = TEMPLATE_WITH_TOOLS[:start] + own + TEMPLATE_WITH_TOOLS[stop:]
+    return assets_of(folder, template, ["<|python_tag|>"])
+
+
+def test_llamas_tag_may_precede_a_call(tmp_path):
+    assets = bare(tmp_path, "{{ call.function | tojson }}")
+    text = f"<|python_tag|>{json.dumps(CALLS[0])}"
+    assert passes(assets, text, TOOLS)
+    reader = CallReader(CallFormat.of(assets.template), {"f"})
+    assert reader.add(text[:14]) == reader.add(text[14:]) == reader.finish()[0] == ""
+    assert calls_in(text, CallFormat.of(assets.template), TOOLS) == CALLS[:1]
+
+
+def test_a_template_that_writes_ids_gets_short_ones_as_mistrals_must(tmp_path):
+    assets = bare(tmp_path, "{{ dict(call.function, id=call.id) | tojson }}")
+    text = json.dumps(CALLS[0] | {"id": "abcDEF123"})
+    assert passes(assets, text, TOOLS)
+    (reader := CallReader(CallFormat.of(assets.template), {"f"})).add(text)
+    [call] = reader.finish()[1]
+    assert call.id.isalnum() and len(call.id) == 9
+
+
+def test_a_tool_with_an_empty_list_of_properties_gets_no_arguments(tmp_path):
+    assets, tools = (
+        bare(tmp_path, "{{ call.function | tojson }}"),
+        [function("f", {"properties": {}})],
+    )
+    calls = (json.dumps({"name": "f", "arguments": it}) for it in ({}, {"z": 1}))
+    assert [passes(assets, it, tools, tool_choice="required") for it in calls] == [True, False]

@@ -65,7 +65,7 @@ def test_a_short_request_takes_no_more_steps_behind_a_long_prompt(model, fed):
     _, sent = submit(engine, model, TEXT[7:37], max_new_tokens=10)
     steps(engine, 10)
     assert sent[-1].finish_reason == "length" and not long.reply.tokens
-    assert fed[0] <= 60 and all(1 < count <= 17 for count in fed[1:])
+    assert 39 < sum(fed) <= 39 + 10 * 16 and max(fed[1:]) <= 17
 
 
 def test_neither_a_long_nor_a_middling_prompt_waits_for_good(model):

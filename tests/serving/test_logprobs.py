@@ -47,6 +47,16 @@ def test_echo_scores_the_prompt_and_no_setting_changes_a_score(client, talker):
     assert found.text_offset[:3] == [0, 3, 4] and found.text_offset[len(ids)] == len(prompt)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_harness_can_count_on_one_score_after_the_prompts_or_none(client):
+    def scored(**settings):
+        asked = {"model": "tiny", "prompt": [5, 6, 7], "echo": True, "logprobs": 1}
+        return client.completions.create(**asked, **settings).choices[0].logprobs.token_logprobs
+
+    assert scored(max_tokens=1, logit_bias={1: 100})[:-1] == scored(max_tokens=0)
+    assert len(scored(max_tokens=0)) == 3
+
+
 def test_a_bias_bans_or_forces_a_token(client, talker):
     def reply(letter, bias):
         [[token]] = wenxin.load_tokenizer(talker).ids([letter])

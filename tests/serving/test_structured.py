@@ -135,6 +135,8 @@ def test_a_tool_that_is_not_strict_may_have_a_schema_that_cannot_be_enforced(cli
         ({"response_format": formatted(chain(1, nesting=70))}, "64 levels"),
         ({"response_format": formatted(chain(2500))}, "2,501 definitions"),
         ({"response_format": formatted(chain(100, nesting=50))}, "101 definitions"),
+        ({"response_format": formatted({"properties": dict.fromkeys(range(257), True)})}, "256"),
+        ({"response_format": formatted({"$ref": "#"})}, "no reply can satisfy"),
         ({"tools": [function("f", chain(2500), strict=True)]}, "definitions"),
         ({"tools": [function("f", {"type": "array"}, strict=True)]}, "no object"),
         ({"tools": [function(str(i), strict=True) for i in range(129)]}, "more than 128"),

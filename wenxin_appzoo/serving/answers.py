@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from wenxin_appzoo.inference.generation.tool_calls import Call
 from wenxin_appzoo.serving.batching import Token
@@ -95,6 +95,9 @@ class Answer:
             scores = choice.job.prompt_scores
             first = Scored(choice.job.prompt[0], None)  # Nothing predicts it.
             yield Piece(index, choice.echo, scores=[] if scores is None else [first, *scores])
+        if choice.only_echoes:
+            yield Piece(index, finish_reason="length")
+            return
         self._counts[index] += 1
         piece = Piece(index, token.text, "", [token.score] if token.score else [], [], reason)
         if choice.thinking:
@@ -156,4 +159,5 @@ def _reasoning(piece: Piece) -> Json:
 
 
 def _call(call: Call) -> Json:
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": asdict(call)}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

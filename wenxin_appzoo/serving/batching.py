@@ -28,7 +28,7 @@ _SCORED_AT_ONCE = 256  # Tokens of a prompt whose logits are all wanted.
 
 @dataclass(frozen=True)
 class Token:
-    """A reply has gained a token, which settled this text. An end token has no score."""
+    """A reply has gained a token, which settled this text. A turn's end token has no score."""
 
     text: str
     finish_reason: str | None
@@ -176,7 +176,8 @@ class GenerationEngine(Engine[Continuation]):
                 if isinstance(picked, Exception):
                     raise picked
                 scored = None
-                if job.top_logprobs is not None and picked not in job.assets.end_ids:
+                ends_turn = job.is_turn and picked in job.assets.end_ids
+                if job.top_logprobs is not None and not ends_turn:
                     [scored] = score(logits[row : row + 1], [picked], job.top_logprobs)
                 token = Token(job.reply.add(picked), job.reply.finish_reason, scored)
                 if token.finish_reason:

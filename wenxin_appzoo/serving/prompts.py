@@ -32,6 +32,7 @@ class Choice:
     thinking: ThinkingReader | None = None
     calls: CallReader | None = None
     most_calls: int | None = None
+    only_echoes: bool = False  # The one token that ends its job is dropped.
 
     def __post_init__(self) -> None:
         if self.job.top_logprobs is not None:
@@ -95,7 +96,9 @@ class PromptBuilder:
             text = written if isinstance(written, str) else self._assets.tokenizer.decode(prompt)
             for job in self._jobs(body, prompt, options, structure, TurnLayout()):
                 job.prompt_scores = [] if body.echo and body.logprobs is not None else None
-                choices.append(Choice(job, echo=text if body.echo else ""))
+                choices.append(
+                    Choice(job, text if body.echo else "", only_echoes=body.max_tokens == 0)
+                )
         return choices
 
     def _options(self, body: GenerationBody, usual_tokens: int) -> Generation:
@@ -161,7 +164,7 @@ class PromptBuilder:
         layout: TurnLayout,
         images: Sequence[np.ndarray] = (),
     ) -> Iterator[Continuation]:
-        room = min(options.max_new_tokens, self._context - len(prompt))
+        room = min(options.max_new_tokens or 1, self._context - len(prompt))
         # All images have the same token, so their pixels must tell two prompts apart.
         seen = tuple((it.shape, xxhash.xxh3_128_digest(it.tobytes())) for it in images)
         scope = (body.cache_salt, seen) if self._shares else object()

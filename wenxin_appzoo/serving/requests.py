@@ -145,8 +145,15 @@ class CompletionBody(GenerationBody):
         str
         | Annotated[Texts | Ids | Annotated[list[Ids], Field(fail_fast=True)], Field(min_length=1)]
     )
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     echo: bool = False
     logprobs: Alternatives | None = None
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> "CompletionBody":
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "'max_tokens' can be 0 only with 'echo'.", param="max_tokens")
+        return self
 
     @property
     def alternatives(self) -> int | None:

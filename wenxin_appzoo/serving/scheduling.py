@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 K = TypeVar("K")
 _BESIDE_OTHERS = 8  # A long prompt gets the budget over this, while it would hold others up.
+_LEAST_CHUNK = 12  # It saves up for so many tokens, since each chunk reads its whole KV cache.
 
 
 class Progress(NamedTuple):
@@ -23,7 +24,8 @@ class Scheduler(Generic[K]):
 
     budget: int
     depth: int
-    _steps: int = 0
+    _chunks: int = 0
+    _credit: float = 0
 
     def plan(
         self, prompts: Mapping[K, Progress], replies: int, shared: Callable[[K, K], int]
@@ -42,14 +44,17 @@ class Scheduler(Generic[K]):
             if spent + cost <= self.budget and not can_wait(key):
                 chunks[key], spent = prompts[key].left, spent + cost
         # In turns, so that neither a short prompt nor an early one waits for good.
-        self._steps += 1
-        order = shortest_first if self._steps % 2 else prompts
-        for key in (key for key in order if key not in chunks and not can_wait(key)):
-            share = min(self.budget - spent, replies + spent or self.budget)
-            share = max(share, self.budget / _BESIDE_OTHERS)
-            count = max(1, int(share / self._cost(prompts[key])))
-            return chunks | {key: min(count, prompts[key].left)}
-        return chunks
+        order = prompts if self._chunks % 2 else shortest_first
+        key = next((key for key in order if key not in chunks and not can_wait(key)), None)
+        if key is None:
+            return chunks
+        share = max(self.budget / _BESIDE_OTHERS, replies) if replies or chunks else self.budget
+        self._credit += min(share, self.budget)
+        count = min(int(self._credit / self._cost(prompts[key])), prompts[key].left)
+        if (replies or chunks) and count < min(_LEAST_CHUNK, self.budget, prompts[key].left):
+            return chunks
+        self._chunks, self._credit = self._chunks + 1, 0
+        return chunks | {key: min(max(count, 1), self.budget)}
 
     def _cost(self, prompt: Progress) -> float:
         return 1 + prompt.done / self.depth

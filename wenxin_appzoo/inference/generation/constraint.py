@@ -21,7 +21,7 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, key: str) -> None:
         self._matcher, self._key = matcher, key
-        self._require_sound()
+        self.allowed(1)  # So that most faults are found before a stream has begun.
 
     def allowed(self, size: int) -> np.ndarray:
         """A model may have more logits than its tokenizer has tokens."""
@@ -34,8 +34,9 @@ class Constraint:
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
-            raise SettingError(self._key, f"it cannot be followed ({reason:.200}); simplify it")
+            reason = self._matcher.get_error()
+            why = "no reply can satisfy it" if "NoExtension" in reason else "it is too complex"
+            raise SettingError(self._key, f"{why} ({reason.splitlines()[0]:.60}); simplify it")
 
 
 class TokenBytes:
@@ -73,5 +74,4 @@ class TokenBytes:
         return found
 
     def constraint(self, grammar: str, key: str) -> Constraint:
-        with _reading:
-            return Constraint(self._matcher(grammar).deep_copy(), key)
+        return Constraint(self._matcher(grammar).deep_copy(), key)

@@ -8,11 +8,12 @@ from wenxin_appzoo.data.conversations.reasoning import CLOSE, OPEN, RESPONSE_TAG
 from wenxin_appzoo.inference.generation.constraint import Constraint, TokenBytes
 from wenxin_appzoo.inference.generation.structure import Structure
 from wenxin_appzoo.inference.generation.thinking import TurnLayout
-from wenxin_appzoo.inference.generation.tool_calls import BARE, CallFormat
+from wenxin_appzoo.inference.generation.tool_calls import BARE, PYTHON_TAG, CallFormat
 
 _TERMINALS = r"""
 SPACE: /[ \n]{1,4}/
 TEXT: /(.|\n)*/
+ID: /, ?"id": ?"[0-9A-Za-z]{9}"/
 NO_OBJECT: /\s*[^\s{](.|\n)*/
 """
 
@@ -46,7 +47,10 @@ class _Grammar:
     def _bodies(self, structure: Structure) -> Sequence[str]:
         opening = self._calls.opening
         calls = self._after_opening(structure) if structure.arguments else ""
-        called = [f"{self._marks(opening)} {calls}"] if calls else []
+        mark = self._marks(opening)
+        if not opening and _is_special(tag := self._marks(PYTHON_TAG)):
+            mark = f"{tag}?"
+        called = [f"{mark} {calls}"] if calls else []
         tags = list(map(self._marks, RESPONSE_TAGS)) if self._layout.wraps_answers else []
         if structure.must_call:
             return called
@@ -58,7 +62,7 @@ class _Grammar:
             ]
         if not opening:
             return ["NO_OBJECT", *called]
-        special = " | ".join(tag for tag in tags if tag.startswith("<["))
+        special = " | ".join(filter(_is_special, tags))
         before = f"(TEXT ({special}))*" if special else ""
         return [f"{before} (TEXT | {self._through(opening)} {calls})"]
 
@@ -67,7 +71,7 @@ class _Grammar:
         for name, arguments in structure.arguments.items():
             head = json.dumps({"name": name, format.arguments_key: 0}, ensure_ascii=False)
             head = json.dumps(head.removesuffix(" 0}"), ensure_ascii=False)
-            choices.append(f'{head} SPACE? {self._rule(arguments)} "}}"')
+            choices.append(f'{head} SPACE? {self._rule(arguments)} {"ID?" * format.has_id} "}}"')
         call = f"SPACE? {self._rule(' | '.join(choices))} SPACE?"
         more = structure.several_calls and format.several
         further = f"({self._marks(format.between)} {call})*" if more else ""
@@ -81,10 +85,20 @@ class _Grammar:
         """Any text, up to the first of these marks and with them."""
         word, *others = text.split()
         first, *rest = self._tokens.terminals(word)
-        head = f"TEXT {first}" if first.startswith("<[") else self._rule(f"TEXT {first}", "[lazy]")
+        if _is_special(first):  # Spelled in pieces, it reads the same.
+            spelled = json.dumps(
+                self._tokens[int(first.strip("<[]>"))].decode(), ensure_ascii=False
+            )
+            head = f"(TEXT {first} | {self._rule(f'TEXT {spelled}', '[lazy]')})"
+        else:
+            head = self._rule(f"TEXT {first}", "[lazy]")
         return " ".join([head, *rest, *(f"SPACE? {self._marks(it)}" for it in others)])
 
     def _rule(self, body: str, attributes: str = "") -> str:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
+
+
+def _is_special(terminal: str) -> bool:
+    return terminal.startswith("<[")

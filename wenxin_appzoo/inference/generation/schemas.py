@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from wenxin_appzoo.data.conversations.keys import Json
 from wenxin_appzoo.inference.generation.options import SettingError
 
-MOST_CHARACTERS, MOST_LEVELS = 100_000, 64
+MOST_CHARACTERS, MOST_LEVELS, MOST_OPTIONAL = 100_000, 64, 256
 # llguidance follows references by recursion, and a long enough chain would overflow its stack.
 _MOST_LEVELS_BY_REFERENCE = 1500
 # Room to indent, but not for the endless white space that a small model may fall into.
@@ -55,7 +55,7 @@ def _subschemas(schema: Any) -> Iterator[Json]:
         yield from (part for item in schema for part in _subschemas(item))
     elif isinstance(schema, dict):
         yield schema
-        for key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+        for key in ("items", "prefixItems", "anyOf", "allOf", "oneOf", "additionalProperties"):
             yield from _subschemas(schema.get(key))
         for named in (schema.get(key) for key in ("properties", "$defs", "definitions")):
             yield from _subschemas(list(named.values()) if isinstance(named, dict) else None)
@@ -72,8 +72,19 @@ def require_small(key: str, schema: Any) -> None:
             deepest[target] = level
     if len(json.dumps(schema, ensure_ascii=False)) > MOST_CHARACTERS:
         raise SettingError(key, f"it has more than {MOST_CHARACTERS:,} characters; shorten it")
+    if max(map(_optional, _subschemas(schema)), default=0) > MOST_OPTIONAL:
+        raise SettingError(
+            key, f"an object has over {MOST_OPTIONAL} optional properties; drop some"
+        )
     if sum(deepest.values()) > _MOST_LEVELS_BY_REFERENCE:
         raise SettingError(key, f"it refers to {len(deepest):,} definitions; use fewer")
+
+
+def _optional(schema: Json) -> int:
+    """Any of them may come next, which takes time in the square of their number."""
+    listed, required = schema.get("properties"), schema.get("required")
+    names = set(map(str, required)) if isinstance(required, list) else set()
+    return len(listed.keys() - names) if isinstance(listed, dict) else 0
 
 
 def _containers(value: Any) -> Iterator[tuple[int, Any]]:

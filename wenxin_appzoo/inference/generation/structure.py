@@ -85,6 +85,8 @@ def _arguments_rule(function: Json) -> str:
     """A tool that is not strict is held to its schema only if that can be done."""
     schema = function.get("parameters") or _NO_ARGUMENTS
     is_object = isinstance(schema, dict) and schema.get("type", "object") == "object"
+    if is_object and schema.get("properties") == {} and not schema.get("required"):
+        schema = _NO_ARGUMENTS | schema
     if function.get("strict"):
         if not is_object:
             raise SettingError("tools", f"the parameters of '{function['name']:.80}' are no object")

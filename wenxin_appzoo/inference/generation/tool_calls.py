@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from uuid import uuid4
 
 from wenxin_appzoo.data.conversations.formats import read_conversation
 from wenxin_appzoo.data.conversations.keys import Json, Reading
@@ -14,6 +15,7 @@ from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.tools import read_calls
 from wenxin_appzoo.inference.generation.reply import possible_start
 
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may begin a call with it, though its template does not.
 _NAME, _ARGUMENTS = "wenxin_probe", {"key": "value"}
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL = {"name": _NAME, "description": "?", "parameters": {"properties": {}}}
@@ -23,6 +25,7 @@ _TOOL = {"name": _NAME, "description": "?", "parameters": {"properties": {}}}
 class Call:
     name: str
     arguments: str  # JSON.
+    id: str
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class CallFormat:
     arguments_key: str
     several: bool  # Whether a turn can have more than one.
     between: str = ""  # Two of them.
+    has_id: bool = False  # After the arguments. Mistral's template takes only nine characters.
 
     @classmethod
     def of(cls, template: ChatTemplate) -> "CallFormat | None":
@@ -45,7 +49,9 @@ class CallFormat:
             keys = [key for key, value in found.items() if value == _ARGUMENTS]
             if found.get("name") == _NAME and keys:
                 opening = text[:start].strip().rpartition("\n")[2]
-                return cls(opening, text[stop:].strip(), keys[0], len(spans) > 1, between)
+                return cls(
+                    opening, text[stop:].strip(), keys[0], len(spans) > 1, between, "id" in found
+                )
         return None
 
 
@@ -71,7 +77,8 @@ class CallReader:
         if opening:
             cut = held.index(opening) if opening in held else possible_start(held, [opening])
         else:
-            cut = 0 if held.lstrip().startswith("{") and not self._has_spoken else len(held)
+            begun = held.lstrip().removeprefix(PYTHON_TAG).lstrip()
+            cut = 0 if begun[:1] in ("", "{") and not self._has_spoken else len(held)
         settled = held[:cut].rstrip()  # Space in front of a call is not part of the text.
         self._held, self._has_spoken = held[len(settled) :], self._has_spoken or bool(settled)
         return settled
@@ -87,7 +94,7 @@ class CallReader:
         rest += self._held[done:]
         if not calls or "{" in rest:
             return self._held, []
-        for mark in filter(None, (format.opening, format.closing)):
+        for mark in filter(None, (format.opening or PYTHON_TAG, format.closing)):
             rest = rest.replace(mark, "")
         return rest.rstrip() if rest.strip(" \n,;") else "", calls
 
@@ -106,7 +113,9 @@ def _call_of(found: dict[str, Any], format: CallFormat) -> Call | None:
     with suppress(ValueError, RecursionError):
         function = read_calls([found], Reading())[0]["function"]
         if isinstance(function["arguments"], dict):
-            return Call(function["name"], json.dumps(function["arguments"], ensure_ascii=False))
+            arguments = json.dumps(function["arguments"], ensure_ascii=False, allow_nan=False)
+            identifier = uuid4().hex[:9] if format.has_id else f"call_{uuid4().hex[:24]}"
+            return Call(function["name"], arguments, identifier)
     return None
 
 

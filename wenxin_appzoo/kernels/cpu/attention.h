@@ -30,11 +30,12 @@ struct Span {
 // The last of `count` queries sees keys up to `end`. If `causal`, each earlier one ends one sooner.
 // `keys` is [size, end], with room up to a whole vector.
 inline Span weigh(const Heads& h, In queries, Index count, In keys, Index end, bool causal,
-                  Out weights) {
+                  Out weights, Index ahead = 0) {
   auto end_of = [&](Index i) { return causal ? end - (count - 1 - i) : end; };
   Index first = h.first_key(end_of(0)) / kLanes * kLanes, seen = end - first;
   multiply_small(
-      {queries, keys.from(0, first), kNothing, weights, count, round_up(seen, kLanes), h.size});
+      {queries, keys.from(0, first), kNothing, weights, count, round_up(seen, kLanes), h.size},
+      ahead);
   for (Index i = 0; i < count; i++) {
     Index from = h.first_key(end_of(i)) - first, to = end_of(i) - first;
     std::fill_n(weights[i], from, 0.f);
@@ -249,12 +250,13 @@ inline void attend_cached(const float* projected, float* out, const Index* table
     Out mixed{out + (token * heads + head) * size, is_lone ? size : heads * size};
     Index end = c.past + (is_lone ? 1 : start + count);
     Out weights = Part::room(2, count, padded(end));
-    Index first = weigh(h, queries, count, keys, end, !is_lone, weights).first;
+    Index first = weigh(h, queries, count, keys, end, !is_lone, weights, 2 * kTileColumns).first;
     // The sums break at fixed positions, wherever a window begins.
     for (Index from = first, to; from < end; from = to) {
       to = std::min(end, round_up(from + 1, kDepth));
       multiply_small({weights.from(0, from - first), values.from(from, 0),
-                      from == first ? kNothing : In(mixed), mixed, count, size, to - from});
+                      from == first ? kNothing : In(mixed), mixed, count, size, to - from},
+                     kDepth * size);
     }
   });
 }

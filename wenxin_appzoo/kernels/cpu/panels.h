@@ -4,21 +4,6 @@
 
 #include "matmul.h"
 
-constexpr Index kLine = 64;  // Of the cache, in bytes.
-
-// `tile`, which meanwhile fetches `step` bytes from `ahead` for each of its terms.
-template <int Rows = kTileRows, class Weight>
-void panel_tile(const ProductOf<Weight>& t, const char* ahead, Index step) {
-  if constexpr (Rows > 1)
-    if (t.m < Rows) return panel_tile<Rows - 1>(t, ahead, step);
-  if (t.n < kTileColumns) return tiles(t);
-  tile<Rows, kTileVectors, false>(t, Whole{0}, [ahead, step]() mutable {
-    for (size_t at = 0; at < kTileColumns * sizeof(Weight); at += kLine)
-      __builtin_prefetch(ahead + at, 0, 2);
-    ahead += step;
-  });
-}
-
 // The weights are read once, from end to end. While the tiles of a work on one slice of a panel,
 // each fetches its share of the next.
 template <class Weight>
@@ -31,7 +16,7 @@ void multiply_along_panels(const ProductOf<Weight>& part) {
       strip.b = {part.b.data + j * part.k + p * kTileColumns, kTileColumns};
       auto ahead = reinterpret_cast<const char*>(strip.b[strip.k]);
       for (Index i = 0; i < part.m; i += rows, ahead += step * strip.k)
-        panel_tile(strip.part(i, 0, rows, kTileColumns), ahead, step);
+        fetching_tile(strip.part(i, 0, rows, kTileColumns), ahead, step);
     }
 }
 

@@ -106,12 +106,31 @@ void tiles(const ProductOf<Weight>& t) {
   if (j < t.n) tile<Rows, 1, Ahead>(t, Tail{j, t.n - j});
 }
 
-// On one thread, straight from factors that are already in the cache.
-inline void multiply_small(const Product& whole) {
+constexpr Index kLine = 64;  // Of the cache, in bytes.
+
+// At most one tile. For each term it fetches a tile's width from `ahead`, which moves on by `step`.
+template <int Rows = kTileRows, class Weight>
+void fetching_tile(const ProductOf<Weight>& t, const char* ahead, Index step) {
+  if constexpr (Rows > 1)
+    if (t.m < Rows) return fetching_tile<Rows - 1>(t, ahead, step);
+  if (t.n < kTileColumns) return tiles(t);
+  tile<Rows, kTileVectors, false>(t, Whole{0}, [ahead, step]() mutable {
+    for (size_t at = 0; at < kTileColumns * sizeof(Weight); at += kLine)
+      __builtin_prefetch(ahead + at, 0, 2);
+    ahead += step;
+  });
+}
+
+// On one thread, straight from the factors. Unless b is in the cache already, `ahead` says how many
+// floats further on it will be read next.
+inline void multiply_small(const Product& whole, Index ahead = 0) {
   for (Index p = 0; p < whole.k; p += kDepth)
     for (Index j = 0; j < whole.n; j += kTileColumns)
-      for (Index i = 0; i < whole.m; i += kTileRows)
-        tiles(whole.slice(p, kDepth).part(i, j, kTileRows, kTileColumns));
+      for (Index i = 0; i < whole.m; i += kTileRows) {
+        Product t = whole.slice(p, kDepth).part(i, j, kTileRows, kTileColumns);
+        auto next = reinterpret_cast<const char*>(t.b.data + ahead);
+        ahead && !i ? fetching_tile(t, next, t.b.row * sizeof(float)) : tiles(t);
+      }
 }
 
 // `to` gets `rows` rows of `from`, which may be a transposed view.
