@@ -45,9 +45,9 @@ class Scheduler(Generic[K]):
                 chunks[key], spent = prompts[key].left, spent + cost
         # In turns, so that neither a short prompt nor an early one waits for good.
         order = prompts if self._chunks % 2 else shortest_first
-        key = next((key for key in order if key not in chunks and not can_wait(key)), None)
-        if key is None:
+        if not (rest := [key for key in order if key not in chunks and not can_wait(key)]):
             return chunks
+        key = rest[0]
         share = max(self.budget / _BESIDE_OTHERS, replies) if replies or chunks else self.budget
         self._credit += min(share, self.budget)
         count = min(int(self._credit / self._cost(prompts[key])), prompts[key].left)
