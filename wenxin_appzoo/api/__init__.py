@@ -93,6 +93,7 @@ def export(
     """Write a trained model for deployment or other tools, checked on rows of `data`.
 
     `dtype` is `fp32`, `bf16` or `fp16`. `auto` is the run's `model.dtype`, or else fp32.
+    The format `gguf` also has `q8_0`, `q4_k_m` and others, and falls back on `fp16`.
     """
     show_progress()
     from wenxin_appzoo.api.exporting import export_saved

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
 from wenxin_appzoo.common.config.options import build
 from wenxin_appzoo.common.errors import UserError, did_you_mean
-from wenxin_appzoo.common.files import read_json
+from wenxin_appzoo.common.files import read_json, require_new_folder
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import READERS
 from wenxin_appzoo.common.runtime import set_up_device
@@ -23,10 +23,10 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderOptions
 from wenxin_appzoo.data.tables import data_exists
-from wenxin_appzoo.inference.formats import why_not_exportable, why_not_in
+from wenxin_appzoo.inference.formats import ALIASES, EXPORT_TYPES, FORMATS, Candidate
+from wenxin_appzoo.inference.history import History
 from wenxin_appzoo.inference.options import EXPORT_FORMATS
 from wenxin_appzoo.models.model_options import Inputs
-from wenxin_appzoo.networks.params import WeightType
 
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
@@ -40,34 +40,42 @@ _ROWS_CHECKED = 8
 def export_saved(
     name: str, target: Path, format: str | None, data_path: str | None, shard_gb: float, dtype: str
 ) -> Path:
-    for value, choices in ((format, EXPORT_FORMATS), (dtype, get_args(WeightType))):
+    for value, choices in ((format, EXPORT_FORMATS), (dtype, EXPORT_TYPES)):
         if value is not None and value not in choices:
             hint = did_you_mean(value, choices)
             raise UserError(f"'{value}' is not one of: {', '.join(choices)}.{hint}")
+    dtype = ALIASES.get(dtype, dtype)
+    if why := format and FORMATS[format].why_not_in(dtype):
+        raise UserError(why)
+    require_new_folder(target)
     saved = find_trained(name, to_run=False)
     base = find_base(saved) if saved.base else None
-    facts = saved.network, base, saved.described.model, saved.generates
-    if format and (why := why_not_exportable(format, *facts) or why_not_in(dtype, format)):
+    candidate = Candidate(saved.network, base, saved.described.model, saved.generates)
+    if why := format and FORMATS[format].why_not(candidate):
         raise UserError(why)
     assets = saved.assets()
+    if base and not assets.sampling:  # An earlier release did not save them with an adapter.
+        assets = replace(assets, sampling=base.sampling)
+    if why := format and FORMATS[format].why_not_with(assets):
+        raise UserError(why)
     rows = _rows_from_files(saved, assets, data_path)
     set_up_device(None)
-    from wenxin_appzoo.inference.export import export_model
+    from wenxin_appzoo.inference.export import Request, export_model
     from wenxin_appzoo.models.loading import without_weights
 
     if format is None:
         format = without_weights(saved, assets).usual_format
-        if why := why_not_in(dtype, format):
+        if why := FORMATS[format].why_not_in(dtype):
             raise UserError(why)
     with _on_host() if _merges(saved.described.model, format) else nullcontext():
         model, manifest = _load(saved, assets, format), replace(saved.described, format=format)
-        export_model(model, manifest, target, rows, shard_gb, dtype)
+        export_model(model, manifest, Request(target, rows, History.of(saved), shard_gb, dtype))
     return target
 
 
 def export_run(trainer: "Trainer", inputs: Inputs) -> None:
     """Each checkpoint that a run has kept, or without training the model that it was given."""
-    from wenxin_appzoo.inference.export import export_model
+    from wenxin_appzoo.inference.export import Request, export_model
 
     format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
@@ -81,7 +89,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             model.dev_fit = trainer.model.dev_fit
             target = folder.export(_CONVERTED_STEP)
             folder.set_aside([target] if target.exists() else [])
-            export_model(model, manifest, target, rows)
+            export_model(model, manifest, Request(target, rows, History.of(inputs.saved)))
             return
         trainer.optimizer.release()  # Exports need its memory.
         for step, checkpoint in reversed(folder.checkpoints().items()):
@@ -97,7 +105,8 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
                 model = _load(find_model(checkpoint), inputs.assets, format)
             own = replace(manifest, step=step, final=final, best=best)
             folder.set_aside([target] if target.exists() else [])
-            export_model(model, own, target, rows)
+            base = manifest.base["places"][0] if manifest.base else None
+            export_model(model, own, Request(target, rows, History.of_run(folder.path, step, base)))
 
 
 def _is_whole(folder: Path, otherwise: str) -> bool:

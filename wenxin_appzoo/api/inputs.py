@@ -33,7 +33,7 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.labels import Labels
 from wenxin_appzoo.data.reader import Reader
 from wenxin_appzoo.data.tokenizers import TokenizerChoice
-from wenxin_appzoo.inference.formats import why_not_exportable
+from wenxin_appzoo.inference.formats import FORMATS, Candidate
 from wenxin_appzoo.models.end_token import warn_of_untrained_end
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions, check_weights
 
@@ -86,13 +86,13 @@ def find_inputs(config: Config, resume: bool, *, weights: bool = True) -> Inputs
             raise config.error(
                 "dataset_reader.train_reader", "is needed to describe these weights."
             )
-        assets = saved.assets(None, model.add_tokens or ())
+        assets = _exportable(config, saved.assets(None, model.add_tokens or ()))
         return Inputs(saved, trained, resumed, model, assets, {}, {}, open_model)
 
     for reader in readers.values():
         _check_reader_type(config, model, reader)
     first, *others = readers.values()
-    assets = saved.assets(first.options.config, model.add_tokens or ())
+    assets = _exportable(config, saved.assets(first.options.config, model.add_tokens or ()))
     assets = replace(assets, labels=_find_labels(config, model, first, saved, trained))
     for reader in others:
         _check_agreement(config, first, reader, saved, assets)
@@ -189,8 +189,16 @@ def _check_export_format(
         return
     base = find_base(saved, weights=False) if trained and saved.base else saved
     adapted = base if model.lora else None
-    if why := why_not_exportable(format, saved.network, adapted, vars(model), model.generates):
+    candidate = Candidate(saved.network, adapted, vars(model), model.generates)
+    if why := FORMATS[format].why_not(candidate):
         raise config.error("trainer.export_format", why)
+
+
+def _exportable(config: Config, assets: Assets) -> Assets:
+    format = config.trainer.export_format
+    if why := format and FORMATS[format].why_not_with(assets):
+        raise config.error("trainer.export_format", why)
+    return assets
 
 
 def _check_reader_type(config: Config, model: ModelOptions, reader: Reader) -> None:

@@ -19,6 +19,7 @@ from wenxin_appzoo.common.signals import stoppable
 from wenxin_appzoo.common.threads import turn
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.inference.history import History
 from wenxin_appzoo.quantization.options import Quantization
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def quantize(request: Request) -> dict[str, Any]:
     assets = saved.assets()
     rows = read_rows(request, saved, assets)
     set_up_device(None)
+    from wenxin_appzoo.inference.export import Request as Export
     from wenxin_appzoo.inference.export import export_model
     from wenxin_appzoo.inference.runtimes import open_runtime
 
@@ -57,7 +59,7 @@ def quantize(request: Request) -> dict[str, Any]:
     model = _quantized(request, saved, assets, rows)
     settings = saved.described.model | {"quantization": asdict(model.options.quantization)}
     manifest = replace(saved.described, format="quantized", model=settings)
-    export_model(model, manifest, request.to, None, judge=judge)
+    export_model(model, manifest, Export(request.to, None, History.of(saved), judge=judge))
     size = sum(path.stat().st_size for path in request.to.glob("*.safetensors"))
     return result | {"megabytes": round(size / 2**20, 1)}
 

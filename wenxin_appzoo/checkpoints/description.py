@@ -15,6 +15,8 @@ def write_description(folder: Path, manifest: Manifest, network: Network, assets
     manifest.write(folder)
     write_json(folder / "config.json", network.to_json())
     assets.tokenizer.save(folder)
+    if assets.sampling:
+        write_json(folder / "generation_config.json", assets.sampling)
     if assets.images:
         write_processor(folder, assets.images)
     for name, content in assets.companions.items():

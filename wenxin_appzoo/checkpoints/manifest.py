@@ -11,6 +11,8 @@ MANIFEST_FILE = "wenxin.json"
 FORMAT_VERSION = 2
 # The `dev_fit` of weights that have changed since an evaluation.
 NOT_YET_FITTED = {"pending": True}
+# Formats that this package writes but does not load, and what runs them.
+OTHER_ENGINES = {"gguf": "llama.cpp or Ollama"}
 _FORMAT_1_TYPES = """
     Classification MultiLabel BagOfWords TextCnn Matching TowerMatching Ranking BagOfWordsRanking
     Tagging Extraction Sft Dpo Pretrain ClassificationReader MultiLabelReader PairReader TowerReader

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from wenxin_appzoo.checkpoints.integrity import Damaged, Needs, require_whole, to_load
-from wenxin_appzoo.checkpoints.manifest import MANIFEST_FILE, read_manifest
+from wenxin_appzoo.checkpoints.manifest import MANIFEST_FILE, OTHER_ENGINES, read_manifest
 from wenxin_appzoo.common.checksums import CHECKSUMS_FILE
 from wenxin_appzoo.common.drafts import remove_stale_drafts
 from wenxin_appzoo.common.errors import UserError
@@ -142,9 +142,9 @@ def _best_export(exports: dict[int, Path]) -> int:
 
 
 def _is_of(export: Path, step: int) -> bool:
-    """A converted checkpoint is always called step 1, whatever it holds."""
+    """Whether it can stand in for that checkpoint. A converted one is always called step 1."""
     if manifest := checked_json(export / MANIFEST_FILE):
-        return manifest.get("step") == step
+        return manifest.get("step") == step and manifest.get("format") not in OTHER_ENGINES
     return any((export / name).exists() for name in (CHECKSUMS_FILE, MANIFEST_FILE))
 
 

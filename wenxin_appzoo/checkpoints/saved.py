@@ -5,7 +5,7 @@ from pathlib import Path
 
 from wenxin_appzoo.checkpoints.formats import WEIGHT_FILES
 from wenxin_appzoo.checkpoints.integrity import Damaged, require_whole, to_describe, to_load
-from wenxin_appzoo.checkpoints.manifest import read_manifest
+from wenxin_appzoo.checkpoints.manifest import OTHER_ENGINES, read_manifest
 from wenxin_appzoo.checkpoints.peft.adapter import PeftAdapter
 from wenxin_appzoo.checkpoints.peft.config import CONFIG_FILE, PeftConfig
 from wenxin_appzoo.checkpoints.relocation import relocated
@@ -109,7 +109,12 @@ def _open(name: str, weights: bool, to_run: bool, any_family: bool) -> SavedMode
     folder = path.parent if path.is_file() or path.name == "params" else path
     if not chosen:
         require_whole(folder, needs)
-    return SavedModel(folder, path, read_manifest(folder), hub_name=hub_name)
+    if (manifest := read_manifest(folder)) and manifest.format in OTHER_ENGINES:
+        raise UserError(
+            f"{folder} is a {manifest.format} export, which runs in "
+            f"{OTHER_ENGINES[manifest.format]}. Here, name the model that it was exported from."
+        )
+    return SavedModel(folder, path, manifest, hub_name=hub_name)
 
 
 def find_base(adapter: SavedModel, *, weights: bool = True) -> SavedModel:

@@ -34,6 +34,7 @@ GRAPH_PREFIX = "model"
 UNTRACED_FILE = "untraced.safetensors"  # Beside a graph, any tensors that it does not read.
 ADAPTER_FILE = "adapter_model.safetensors"
 _ADDED_TOKENS = "added_tokens.json"
+_GENERATION_CONFIG = "generation_config.json"
 _WITH_OUR_NAMES = ("checkpoint", "paddle", "peft", "quantized")
 _CONFIG_FILES = ("config.json", "ernie_config.json", "model_config.json", "ernie_*_config.json")
 
@@ -148,6 +149,18 @@ class SavedModel:
             tuple(str(names[key]).removeprefix("LABEL_") for key in sorted(names, key=int))
         )
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Its `generation_config.json`, but for the token ids and the notes of its writer."""
+        folders = [self.folder, *([self.config_path.parent] if self.config_path else [])]
+        path = next(filter(Path.is_file, (it / _GENERATION_CONFIG for it in folders)), None)
+        stated = read_json(path) if path and self.network.can_generate else {}
+        return {
+            key: value
+            for key, value in stated.items()
+            if not (key.startswith("_") or key.endswith(("_token_id", "_version")))
+        }
+
     def has_head(self, *heads: str) -> bool:
         """Whether its class in `transformers` ends in one of these."""
         return any(str(name).endswith(heads) for name in self.stated.get("architectures") or [])
@@ -182,7 +195,8 @@ class SavedModel:
             )
         tokenizer = tokenizer.with_tokens(add_tokens) if add_tokens else tokenizer
         own = tokenizer.settings.get("chat_template")
-        assets = Assets(tokenizer, network.max_position_embeddings, self.labels)
+        positions = network.max_position_embeddings
+        assets = Assets(tokenizer, positions, self.labels, sampling=self.sampling)
         assets = network.complete_assets(assets, self.assets_folder, config)
         if tokenizer.spellings and assets.companions:  # Other tools' tokenizers must grow too.
             added = json.loads(assets.companions.get(_ADDED_TOKENS, b"{}"))

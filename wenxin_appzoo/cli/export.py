@@ -1,14 +1,13 @@
 """Write a trained model as a self-contained folder, after checking that it computes the same."""
 
 import argparse
-from typing import get_args
 
 from wenxin_appzoo import api
 from wenxin_appzoo.cli.arguments import add_model_arguments, gigabytes, stated
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config.deployment import export_arguments, is_config
+from wenxin_appzoo.inference.formats import EXPORT_TYPES
 from wenxin_appzoo.inference.options import EXPORT_FORMATS, SHARD_GB
-from wenxin_appzoo.networks.params import WeightType
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
-        choices=get_args(WeightType),
-        help="of the weights; default: the run's model.dtype, or else fp32",
+        choices=EXPORT_TYPES,
+        metavar="TYPE",
+        help="of the weights: fp32, bf16 or fp16; for gguf also f16, q8_0, q4_k_m and others; "
+        "default: the run's model.dtype, or else fp32 (gguf: f16)",
     )
     parser.add_argument(
         "--max-shard-size", type=gigabytes, metavar="GB", help=f"default: {SHARD_GB}"

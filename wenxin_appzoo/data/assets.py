@@ -24,6 +24,7 @@ class Assets:
     end_ids: frozenset[int] = frozenset()  # The tokens that stop generation.
     end_target: int | None = None  # What is learned in place of the template's end token.
     companions: dict[str, bytes] = field(default_factory=dict)  # Files for other tools' tokenizers.
+    sampling: dict[str, Any] = field(default_factory=dict)  # The base's defaults, for other tools.
     takes_pairs: bool = True
     images: ImageSettings | None = None  # For a vision-language model.
 
@@ -37,7 +38,8 @@ class Assets:
 
     def generation_config(self) -> dict[str, Any]:
         """For other tools' `generation_config.json`."""
-        return {"eos_token_id": sorted(self.end_ids), "pad_token_id": self.tokenizer.pad_id}
+        ids = {"eos_token_id": sorted(self.end_ids), "pad_token_id": self.tokenizer.pad_id}
+        return self.sampling | ids
 
     def readable(self, ids: Iterable[int]) -> str:
         """Decoded for people. An image's tokens are counted, as thousands would hide the text."""

@@ -5,9 +5,11 @@ Weights are merged, rounded and written a tensor at a time, and checked a block 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +29,11 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import image_refs_of
-from wenxin_appzoo.inference.formats import TENSOR_FORMATS, written_as
+from wenxin_appzoo.inference.formats import FORMATS
 from wenxin_appzoo.inference.graph import write_graph, write_onnx
+from wenxin_appzoo.inference.history import History
 from wenxin_appzoo.inference.layouts import write_layout, write_peft
+from wenxin_appzoo.inference.model_card import write_card
 from wenxin_appzoo.inference.options import SHARD_GB
 from wenxin_appzoo.inference.probes import (
     LONG_PROBE,
@@ -59,64 +63,123 @@ _PROBE_LENGTHS = [5, 24, 12]
 _DECODER_TOKENS_CHECKED = 64
 
 
-def export_model(
-    model: Model,
-    manifest: Manifest,
-    target: Path,
-    rows: Examples | None,
-    shard_gb: float = SHARD_GB,
-    dtype: str = "auto",
-    judge: Callable[[Runtime], None] = lambda _: None,
-) -> None:
-    """`manifest.format` says which kind. `rows` are real ones to compare on, if there are any.
+@dataclass(frozen=True)
+class Request:
+    target: Path
+    rows: Examples | None  # Real ones to compare on.
+    history: History = field(default_factory=History)
+    shard_gb: float = SHARD_GB
+    dtype: str = "auto"
+    judge: Callable[[Runtime], None] = lambda _: None  # It gets the export, and may refuse it.
+
+    @property
+    def name(self) -> str:
+        return self.target.resolve().name
+
+
+def export_model(model: Model, manifest: Manifest, request: Request) -> None:
+    """`manifest.format` says which kind.
 
     This uses `model` up: its memory is freed before the export is opened to check it.
-    `judge` then gets the export, and may still refuse it.
     """
-    format = written_as(manifest.format)
-    manifest = replace(manifest, format=format, generates=model.generates)
-    _prepare(model, format)
+    format = FORMATS[manifest.format]
+    manifest = replace(manifest, format=format.name, generates=model.generates)
+    inert = model.options.family_keys.keys() - model.config.option_keys
+    settings = {key: value for key, value in manifest.model.items() if key not in inert}
+    request = replace(request, history=request.history.with_settings(settings))
+    _prepare(model, format.name)
+    resolve_name(format.exporter)(model, manifest, request)
+
+
+def export_loadable(model: Model, manifest: Manifest, request: Request) -> None:
+    """In a format that we load, and so check, ourselves."""
+    format, target, rows, trained = manifest.format, request.target, request.rows, manifest
+    holds_tensors = FORMATS[format].holds_tensors
     rounds_activations = format == "quantized" and model.ranges
     tolerance = ROUNDED_TOLERANCE if rounds_activations else tolerance_of(model)
     probes, batches = _batches_to_check(model, rows, format)
     expected, compare = _outputs(model, batches), partial(_compare, target)
-    merges = format not in ("peft", "quantized") and (
-        model.options.lora or model.options.quantization
-    )
-    if merges:
-        restore_floats(model.network)
-        merge_adapters(model)
+    if merges := FORMATS[format].merges and _has_merge(model):
+        _merge(model)
     if format == "huggingface":
         manifest = replace(manifest, model=manifest.model | model.fold_head())
-    dtype = choose_dtype(model, format, dtype, manifest.model.get("dtype", "auto"))
+    dtype = choose_dtype(model, format, request.dtype, manifest.model.get("dtype", "auto"))
     if merges and dtype != "fp32":  # Rounding would hide a small error of the merge.
         compare(expected, _outputs(model, batches), tolerance)
-    if format in TENSOR_FORMATS:
+    if holds_tensors:
         cast_sources(model, format, dtype)
     if dtype != "fp32":
         exact, expected = expected, _outputs(model, batches)
         _say_rounding(dtype, exact, expected)
     with atomic_folder(target) as folder:
-        manifest = _write(model, manifest, folder, shard_gb, dtype)
-        for parameter in model.parameters():
-            state_of(parameter).source = None
-            parameter._clear_data()
+        manifest = _write(model, manifest, folder, request.shard_gb, dtype)
+        release(model)
         of_probes = expected[0] if probes is batches[0] else expected[0][: len(probes)]
         record_probes(folder, probes, of_probes, tolerance)
-        with _opened(SavedModel(folder, folder, manifest), model) as (exported, own):
+        with _opened(export := SavedModel(folder, folder, manifest), model) as (exported, own):
             error = compare(expected, list(map(exported, batches)), max(tolerance, own))
-            judge(exported)
-        write_checksums(folder)
-    checked = f"{len(rows)} real rows" if rows else "synthetic rows (no data was at hand)"
-    log.info(f"Exported {target}; it matches the model within {error:.1e} on {checked}.")
+            request.judge(exported)
+        write_checksums(folder)  # The card is the user's to edit.
+        checked = f"{len(rows)} real rows" if rows else "synthetic rows (no data was at hand)"
+        matches = f"matches the model within {error:.1e} on {checked}."
+        warnings = _on_float_base(export, model, batches, expected) if manifest.base else []
+        facts = [f"It {matches}", *warnings]
+        if holds_tensors:
+            facts.insert(0, f"Its weights are {dtype}.")
+        write_card(folder, request.name, trained, request.history, facts)
+    log.info(f"Exported {target}; it {matches}")
+    for warning in warnings:
+        log.warning(warning)
     if format in ("huggingface", "onnx") and model.dev_fit not in ({}, NOT_YET_FITTED):
         log.warning(
             f"Other tools give its raw outputs, without what was fitted on dev "
             f"({describe_dev_fit(model.dev_fit)}). Apply that yourself: it is under dev_fit in "
             f"{target / MANIFEST_FILE}."
         )
-    if dtype == "fp32" and model.generates and format in TENSOR_FORMATS and format != "peft":
+    if dtype == "fp32" and model.generates and holds_tensors and format != "peft":
         log.info("Its weights are fp32. `--dtype bf16`, or model.dtype=bf16, writes half the size.")
+
+
+def merge_exactly(model: Model, request: Request) -> None:
+    """Any adapters and quantized weights become plain floats, which must compute the same."""
+    if _has_merge(model):
+        tolerance, (_, batches) = tolerance_of(model), _batches_to_check(model, None, "huggingface")
+        expected = _outputs(model, batches)
+        _merge(model)
+        _compare(request.target, expected, _outputs(model, batches), tolerance)
+
+
+def release(model: Model) -> None:
+    for parameter in model.parameters():
+        state_of(parameter).source = None
+        parameter._clear_data()
+
+
+def _has_merge(model: Model) -> bool:
+    return bool(model.options.lora or model.options.quantization)
+
+
+def _merge(model: Model) -> None:
+    restore_floats(model.network)
+    merge_adapters(model)
+
+
+def _on_float_base(
+    adapter: SavedModel, model: Model, batches: list[Examples], expected: list[np.ndarray]
+) -> list[str]:
+    """What changes where another tool puts an adapter of QLoRA on its base's own weights."""
+    if not (quantization := model.options.quantization):
+        return []
+    changes: dict[str, Any] = {"dtype": "fp32", "quantization": None}
+    on_floats = load_trained(adapter, model.assets, merged=False, filled=False, **changes)
+    ours, theirs = np.concatenate(expected), np.concatenate(_outputs(on_floats, batches))
+    return [
+        f"This adapter was trained on a base quantized to {quantization.type}, and has learned "
+        "to make up for that rounding. Other tools put it on the float base, where the logits "
+        f"move by up to {np.abs(ours - theirs).max():.2g}, and the likeliest next token changes "
+        f"on {(ours.argmax(-1) != theirs.argmax(-1)).sum()} of {len(ours)} rows. To keep its "
+        "replies, export the merged model."
+    ]
 
 
 def _prepare(model: Model, format: str) -> None:
@@ -164,7 +227,7 @@ def _say_rounding(dtype: str, exact: list[np.ndarray], rounded: list[np.ndarray]
 @contextmanager
 def _opened(export: SavedModel, model: Model) -> Iterator[tuple[Runtime, float]]:
     """Its runtime, in fp32, and the error that this may add."""
-    if export.described.format not in TENSOR_FORMATS:
+    if not FORMATS[export.described.format].holds_tensors:
         yield start_runtime(export, model.assets, default_threads(), dtype="fp32")
         return
     reopened = load_trained(export, model.assets, dtype="fp32", filled=False)
@@ -194,7 +257,7 @@ def _batches_to_check(
         ends = (ids[-_DECODER_TOKENS_CHECKED:] for ids in rows.rows("input_ids"))
         clipped = (np.resize(ids, max(2, len(ids))) for ids in ends)
         rows = Examples.of([{"input_ids": ids, "token_type_ids": 0 * ids} for ids in clipped])
-        if format in TENSOR_FORMATS and not model.assets.images:
+        if FORMATS[format].holds_tensors and not model.assets.images:
             return probes, [Examples.joined([probes, rows])]  # Each batch reads every weight.
     return probes, [probes, rows, rows.take(np.arange(1)), *with_images]
 
@@ -221,7 +284,7 @@ def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float, dtyp
     else:
         merged = {**manifest.model, "lora": None, "quantization": None}
         manifest = replace(manifest, base=None, model=merged)
-    if manifest.format not in TENSOR_FORMATS:
+    if not FORMATS[manifest.format].holds_tensors:
         fill_all(model)
     if manifest.format == "paddle":
         manifest = replace(manifest, graph_weights=write_graph(model, folder / GRAPH_PREFIX))

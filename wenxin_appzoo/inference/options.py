@@ -20,7 +20,14 @@ if TYPE_CHECKING:
     from wenxin_appzoo.data.reader import Reader
 
 ExportFormat = Literal[
-    "paddle", "huggingface", "sentence-transformers", "ernie-paddle", "onnx", "peft", "quantized"
+    "paddle",
+    "huggingface",
+    "sentence-transformers",
+    "ernie-paddle",
+    "onnx",
+    "peft",
+    "quantized",
+    "gguf",
 ]
 EXPORT_FORMATS = get_args(ExportFormat)
 SHARD_GB = 5.0

@@ -11,7 +11,7 @@ from wenxin_appzoo.checkpoints.param_state import Source, set_source, source_of,
 from wenxin_appzoo.checkpoints.weights import trainable_state
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.inference.formats import TENSOR_FORMATS
+from wenxin_appzoo.inference.formats import FORMATS
 from wenxin_appzoo.kernels.precision import HALF_TYPES
 from wenxin_appzoo.models.model import Model
 
@@ -21,7 +21,7 @@ def choose_dtype(model: Model, format: str, wanted: str, of_run: str) -> str:
     dtype = of_run if wanted == "auto" else wanted
     if dtype not in HALF_TYPES:
         return "fp32"
-    if format not in TENSOR_FORMATS:
+    if not FORMATS[format].holds_tensors:
         log.info(f"model.dtype is {dtype}, but the format {format} has a type of its own.")
         return "fp32"
     if dtype == "fp16" and (name := _too_large_for_fp16(_rounded_params(model, format))):

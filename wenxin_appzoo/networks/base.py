@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from wenxin_appzoo.common.config.run_config import RunConfig
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import NETWORKS, Registrable
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.options import ReaderConfig
+from wenxin_appzoo.networks.gguf import GgufLayout
 from wenxin_appzoo.networks.naming import Naming
 from wenxin_appzoo.networks.params import LayerSpec, ParamSpec, walk
 
@@ -175,6 +177,10 @@ class Network(LayerSpec, Registrable):
         if format == "ernie-paddle":
             return "Only ERNIE 4.5 has the layout ernie-paddle. Export as huggingface."
         return None
+
+    def gguf(self) -> GgufLayout:
+        """As llama.cpp has it. Raises UserError for all that llama.cpp would compute otherwise."""
+        raise UserError("Only a language model has a GGUF export. Export as paddle or onnx.")
 
     def plan_notes(self) -> list[str]:
         """Lines for the summary of `wenxin plan`."""

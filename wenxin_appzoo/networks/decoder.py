@@ -15,6 +15,7 @@ from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.networks.base import Network, Step
 from wenxin_appzoo.networks.checks import require_only, require_sizes, without_nulls
+from wenxin_appzoo.networks.gguf import GgufLayout, refuse, rope_keys, tensors_of
 from wenxin_appzoo.networks.naming import Names, Naming, per_block
 from wenxin_appzoo.networks.params import INPUTS, OUTPUTS, ParamSpec
 from wenxin_appzoo.networks.rope import Rope, read_rope
@@ -51,6 +52,7 @@ class DecoderNetwork(Network):
     kind, can_generate, bf16_params = "decoder", True, (EMBEDDING, HEAD)
     pooled_token = usual_pooling = "lasttoken"
     architecture: ClassVar[str]  # The start of its classes' names in `transformers`.
+    gguf_architecture: ClassVar[str]  # Its name in llama.cpp. Not inherited.
     defaults: ClassVar[dict[str, Any]] = {}  # For the keys that a config leaves out.
     supported: ClassVar[dict[str, Any]] = {}  # Keys that may have only this value.
     interleaved_rope: ClassVar[bool] = False
@@ -291,6 +293,40 @@ class DecoderNetwork(Network):
         if self.experts and format == "peft":
             return "`peft` has no adapters for single experts. Export the merged model."
         return super().why_not_exportable(format)
+
+    def gguf(self) -> GgufLayout:
+        if "gguf_architecture" not in vars(type(self)):
+            refuse(f"a model of the type {self.stated['model_type']}")
+        self.check_gguf()
+        keys = {
+            "vocab_size": self.vocab_size,
+            "block_count": self.num_hidden_layers,
+            "context_length": self.max_position_embeddings,
+            "embedding_length": self.hidden_size,
+            "feed_forward_length": self.intermediate_size,
+            "attention.head_count": self.num_attention_heads,
+            "attention.head_count_kv": self.num_key_value_heads,
+            "attention.key_length": self.head_dim,
+            "attention.value_length": self.head_dim,
+            "attention.layer_norm_rms_epsilon": float(self.rms_norm_eps),
+            "rope.dimension_count": self.head_dim,
+            **rope_keys(self.gguf_rope, self.head_dim),
+        }
+        for experts in self.experts[:1]:
+            keys["expert_count"], keys["expert_used_count"] = experts.down.experts, experts.active
+            keys["expert_feed_forward_length"] = experts.down.inputs
+        tensors = (it for name, spec in self.params.items() for it in tensors_of(name, spec))
+        return GgufLayout(self.gguf_architecture, keys, tuple(tensors), {})
+
+    def check_gguf(self) -> None:
+        """`refuse` a config that its `gguf_architecture` cannot express."""
+        if any(self.biases[1:]):
+            refuse("this family with biases on the attention's output or the MLP")
+
+    @property
+    def gguf_rope(self) -> dict[str, Any]:
+        """The part of its RoPE that the file's keys must state."""
+        return self.rope
 
     def to_json(self) -> dict[str, Any]:
         # auto_map names Python files, which do not travel.

@@ -29,8 +29,8 @@ class TemplateText:
         marks: ImageMarks | None,
         variables: dict[str, Any],
     ) -> None:
-        self._templates, self._marks = templates, marks
-        self._variables = variables | {
+        self.templates, self._marks = templates, marks
+        self.variables = variables | {
             key: value
             for key, value in tokenizer.settings.items()
             if key.endswith(("_token", "_special_tokens")) and value and type(value) in (str, list)
@@ -161,8 +161,8 @@ class TemplateText:
         return self._marks.messages(turns, as_parts=self._writes_images)
 
     def _run(self, cases: list[Json]) -> list[str]:
-        name = "tool_use" if cases[0]["tools"] and "tool_use" in self._templates else "default"
-        texts = render(self._templates[name], {**self._variables, "documents": None}, cases)
+        name = "tool_use" if cases[0]["tools"] and "tool_use" in self.templates else "default"
+        texts = render(self.templates[name], {**self.variables, "documents": None}, cases)
         for text in texts:
             require_whole_characters(text)
         return texts

@@ -138,10 +138,14 @@ class Tokenizer:
         known = [i for i in found if i is not None and 0 <= i < self.vocab_size]
         return self._engine.decode(known, skip_special_tokens=skip_special_tokens)
 
+    def to_json(self) -> dict[str, Any]:
+        """As its tokenizer.json."""
+        return json.loads(self._engine.to_str())
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that decides the ids, whichever format it was read from."""
-        spec = json.loads(self._engine.to_str())
+        spec = self.to_json()
         model, normalizer = spec["model"], spec["normalizer"] or {}
         if self._stand_ins:
             model["vocab"] = {t: i for t, i in model["vocab"].items() if i not in self._stand_ins}

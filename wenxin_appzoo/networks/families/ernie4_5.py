@@ -20,6 +20,7 @@ _FUSED = {"q_proj": "qkv_proj", "gate_proj": "up_gate_proj"}
 class Ernie45(DecoderNetwork):
     architecture, interleaved_rope, in_megatron = "Ernie4_5", True, True
     defaults, supported = DEFAULTS | {"head_dim": 128}, SUPPORTED
+    gguf_architecture = "ernie4_5"
     paddle_architecture: ClassVar[str] = "Ernie4_5_ForCausalLM"
     paddle_tokenizer_class = "Ernie4_5_Tokenizer"
 

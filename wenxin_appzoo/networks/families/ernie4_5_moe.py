@@ -9,6 +9,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import register
 from wenxin_appzoo.networks.checks import require_sizes
 from wenxin_appzoo.networks.families import ernie4_5
+from wenxin_appzoo.networks.gguf import GgufLayout, refuse
 from wenxin_appzoo.networks.naming import Names, Naming
 from wenxin_appzoo.networks.params import ParamSpec
 from wenxin_appzoo.networks.specs import DecoderBlockSpec, ExpertsSpec, MlpSpec, MoeSpec, TableSpec
@@ -26,6 +27,7 @@ SUPPORTED = ernie4_5.SUPPORTED | {
 @register("ernie4_5_moe")
 class Ernie45Moe(ernie4_5.Ernie45):
     architecture, paddle_architecture = "Ernie4_5_Moe", "Ernie4_5_MoeForCausalLM"
+    gguf_architecture = "ernie4_5-moe"
     defaults = ernie4_5.DEFAULTS | _SIZES | _COUNTS | {"moe_intermediate_size": 1536}
     supported = SUPPORTED | {"use_bias": False}  # It would add one to the head.
     pools: ClassVar[tuple[str, ...]] = ("text",)
@@ -77,6 +79,23 @@ class Ernie45Moe(ernie4_5.Ernie45):
 
     def naming(self, block_names: Names) -> Naming:
         return replace(super().naming(block_names), exact={"network.blocks.{}.mixture.correction"})
+
+    def check_gguf(self) -> None:
+        blocks = self.sparse_blocks
+        if not blocks or len(blocks) != self.num_hidden_layers - min(blocks):
+            refuse("an ERNIE 4.5 MoE with a dense block after a sparse one, or with no sparse one")
+        if self.values.get("moe_norm_min", 0) > 1e-4:  # About llama.cpp's own floor.
+            refuse("an ERNIE 4.5 MoE with such a moe_norm_min")
+
+    def gguf(self) -> GgufLayout:
+        layout, shared = super().gguf(), self.mixture.shared
+        keys = {
+            "leading_dense_block_count": min(self.sparse_blocks),
+            "interleave_moe_layer_step": 1,
+            "expert_shared_count": self.values["moe_num_shared_experts"],
+            "expert_shared_feed_forward_length": shared.down.inputs if shared else 0,
+        }
+        return layout.with_keys(keys)
 
     def for_paddle(self) -> dict[str, Any]:
         """Baidu's keys describe sparse blocks only at even steps."""

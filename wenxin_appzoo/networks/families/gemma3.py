@@ -1,24 +1,29 @@
 """Gemma 3's text model: four norms in a block, GeGLU, and a global block after five windowed."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import register
 from wenxin_appzoo.networks.checks import require_only, require_sizes
 from wenxin_appzoo.networks.decoder import DecoderNetwork
+from wenxin_appzoo.networks.gguf import GgufLayout, refuse
 from wenxin_appzoo.networks.naming import Names
 from wenxin_appzoo.networks.rope import Rope
 from wenxin_appzoo.networks.specs import DecoderBlockSpec, NormSpec
 
 _SIZES = {"query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6}
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_DEPTH_OF_27B = 62
 
 
 @register("gemma3_text")
 class Gemma3(DecoderNetwork):
-    architecture = "Gemma3"
+    architecture, gguf_architecture = "Gemma3", "gemma3"
     defaults: ClassVar[dict[str, Any]] = _SIZES | {
         "head_dim": 256,
         "num_key_value_heads": 4,
@@ -76,6 +81,26 @@ class Gemma3(DecoderNetwork):
     @property
     def huggingface_class(self) -> str:
         return "Gemma3Text"  # Only its language model is named without "Text".
+
+    def check_gguf(self) -> None:
+        super().check_gguf()
+        blocks = map(self.block, range(self.num_hidden_layers))
+        if any((block.window is None) != (block.index % 6 == 5) for block in blocks):
+            refuse("a Gemma 3 in which other blocks than every sixth are global")
+
+    def gguf(self) -> GgufLayout:
+        """No key states the attention's scale, so the queries' norm makes up any difference."""
+        is_27b = self.num_hidden_layers == _DEPTH_OF_27B
+        assumed = self.hidden_size // self.num_attention_heads if is_27b else self.head_dim
+        scale = (assumed / self.values["query_pre_attn_scalar"]) ** 0.5
+        local = float(self.values["rope_local_base_freq"])
+        keys = {
+            "attention.sliding_window": self.values["sliding_window"],
+            "rope.freq_base_swa": local,
+            "rope.local.freq_base": local,  # Ollama's name for it.
+        }
+        layout = super().gguf().with_keys(keys).changed(partial(np.add, 1), "_norm")
+        return layout.changed(partial(np.multiply, scale), "attn_q_norm")
 
     def for_paddle(self) -> dict[str, Any]:
         return super().for_paddle() | {"rope_local_base_freq": self.values["rope_local_base_freq"]}

@@ -9,7 +9,7 @@ from wenxin_appzoo.networks.specs import DecoderBlockSpec
 
 @register("qwen3")
 class Qwen3(DecoderNetwork):
-    architecture = "Qwen3"
+    architecture, gguf_architecture = "Qwen3", "qwen3"
     defaults: ClassVar[dict[str, Any]] = {"head_dim": 128}
 
     def block(self, index: int) -> DecoderBlockSpec:

@@ -6,6 +6,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import register
 from wenxin_appzoo.networks.checks import require_sizes
 from wenxin_appzoo.networks.families.qwen3 import Qwen3
+from wenxin_appzoo.networks.gguf import refuse
 from wenxin_appzoo.networks.specs import DecoderBlockSpec, ExpertsSpec, MoeSpec
 
 _SIZES = {
@@ -18,7 +19,7 @@ _SIZES = {
 
 @register("qwen3_moe")
 class Qwen3Moe(Qwen3):
-    architecture = "Qwen3Moe"
+    architecture, gguf_architecture = "Qwen3Moe", "qwen3moe"
     defaults: ClassVar[dict[str, Any]] = {**_SIZES, "mlp_only_layers": [], "norm_topk_prob": False}
 
     def block(self, index: int) -> DecoderBlockSpec:
@@ -35,3 +36,10 @@ class Qwen3Moe(Qwen3):
         sizes = self.hidden_size, values["moe_intermediate_size"], self.initializer_range
         experts = ExpertsSpec.of(*sizes, count, active, 0.0 if values["norm_topk_prob"] else None)
         return block.with_mixture(MoeSpec(text=experts))
+
+    def check_gguf(self) -> None:
+        super().check_gguf()
+        if len(self.experts) < self.num_hidden_layers:
+            refuse("a Qwen3-MoE with dense blocks (mlp_only_layers, decoder_sparse_step)")
+        if not self.values["norm_topk_prob"]:
+            refuse("a Qwen3-MoE without norm_topk_prob")

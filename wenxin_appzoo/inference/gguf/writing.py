@@ -1,0 +1,121 @@
+"""Writing a GGUF file, a tensor at a time."""
+
+import math
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from wenxin_appzoo.checkpoints.formats.floats import FLOATS, cast
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.inference.gguf.file_types import WRITTEN_TYPES
+from wenxin_appzoo.inference.gguf.sampling import Sampling
+from wenxin_appzoo.inference.gguf.vocabulary import Vocabulary
+from wenxin_appzoo.networks.gguf import GgufLayout, GgufTensor
+
+Type = gguf.GGMLQuantizationType
+_FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
+_VALUES_AT_ONCE = 1 << 22
+
+
+class TooLarge(UserError):
+    """A weight is beyond fp16."""
+
+
+def metadata(
+    name: str, vocabulary: Vocabulary, templates: dict[str, str], sampling: Sampling, context: int
+) -> dict[str, Any]:
+    """All keys but the network's."""
+    tokenizer = {"tokens": vocabulary.tokens, "token_type": list(map(int, vocabulary.types))}
+    defaults = {
+        "temp": sampling.temperature,
+        "top_k": np.int32(sampling.top_k),
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "penalty_repeat": sampling.repetition_penalty,
+        "penalty_last_n": np.int32(context),
+    }
+    return {
+        "general.basename": name,  # llama.cpp changes a tokenizer for some values of general.name.
+        **{f"general.sampling.{key}": value for key, value in defaults.items()},
+        **{f"tokenizer.ggml.{key}": it for key, it in (tokenizer | vocabulary.keys).items()},
+        **{
+            f"tokenizer.chat_template.{name}".removesuffix(".default"): template
+            for name, template in templates.items()
+        },
+    }
+
+
+def write_gguf(
+    path: Path,
+    layout: GgufLayout,
+    keys: dict[str, Any],
+    dtype: str,
+    read: Callable[[str], np.ndarray],
+) -> None:
+    """`read` gives one of our parameters in fp32."""
+    name, writer = WRITTEN_TYPES[dtype].name, gguf.GGUFWriter(path, layout.architecture)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    own = {f"{layout.architecture}.{key}": value for key, value in layout.keys.items()}
+    for key, value in (own | keys).items():
+        kind = gguf.GGUFValueType
+        if isinstance(value, np.int32):
+            writer.add_int32(key, int(value))
+        else:  # llama.cpp takes a size only as unsigned.
+            writer.add_key_value(
+                key, value, kind.UINT32 if type(value) is int else kind.get_type(value)
+            )
+    types = {tensor.name: _type_of(tensor, Type[name]) for tensor in layout.tensors}
+    for constant, values in layout.constants.items():
+        writer.add_tensor_info(constant, values.shape, FLOATS["float32"], 4 * values.size)
+    for tensor in layout.tensors:
+        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, types[tensor.name]))
+        writer.add_tensor_info(
+            tensor.name, tensor.shape, FLOATS["float32"], size, types[tensor.name]
+        )
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for values in layout.constants.values():
+            writer.write_tensor_data(values.astype(np.float32))
+        for parameter, tensors in groupby(layout.tensors, lambda tensor: tensor.parameter):
+            whole = read(parameter)
+            for tensor in tensors:
+                writer.write_tensor_data(_encoded(tensor, tensor.values(whole), types[tensor.name]))
+            del whole
+    finally:
+        writer.close()
+
+
+def _type_of(tensor: GgufTensor, wanted: Type) -> Type:
+    if tensor.stays_fp32:
+        return Type.F32
+    return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _encoded(tensor: GgufTensor, values: np.ndarray, kind: Type) -> np.ndarray:
+    """Its bytes. A few rows at a time, since quantizing makes several copies."""
+    encoded = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    step = (
+        max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:])) if values.ndim > 1 else values.size
+    )
+    for start in range(0, len(values), step):
+        rows = np.ascontiguousarray(values[start : start + step], np.float32)
+        try:
+            with np.errstate(over="raise"):
+                part = (
+                    cast(rows, FLOATS[_FLOATS[kind]])
+                    if kind in _FLOATS
+                    else gguf.quantize(rows, kind)
+                )
+        except FloatingPointError:
+            raise TooLarge(
+                f"{tensor.parameter} has values that are too large for fp16. Use --dtype bf16."
+            ) from None
+        encoded[start : start + step if values.ndim > 1 else None] = part.view(np.uint8)
+    return encoded
