@@ -166,8 +166,10 @@ def ollama_in(folder):
         host = f"127.0.0.1:{free.getsockname()[1]}"
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "OLLAMA_HOST": host}
     environment |= {"OLLAMA_MODELS": str(folder / "models"), "OLLAMA_NO_CLOUD": "1"}
+    # As its own proxy, it can reach no other host.
+    environment |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://{host}")
     environment["OLLAMA_MAX_LOADED_MODELS"] = "1"
-    client = httpx.Client(base_url=f"http://{host}", timeout=300, trust_env=False)
+    client = httpx.Client(base_url=f"http://{host}", timeout=60, trust_env=False)
     with client, (folder / "ollama.log").open("wb") as log:
         server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log)
         try:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 
 from wenxin_appzoo.data.assets import Assets
+from wenxin_appzoo.data.conversations.reasoning import KEY
 from wenxin_appzoo.data.conversations.rendering import render
 from wenxin_appzoo.data.conversations.turns import Conversation, turn
 from wenxin_appzoo.inference.gguf.vocabulary import Vocabulary
@@ -32,9 +34,27 @@ def portable_templates(assets: Assets, vocabulary: Vocabulary) -> dict[str, str]
 
 
 def fixes_thinking(assets: Assets) -> bool:
-    """llama.cpp passes enable_thinking=true unless told not to, which would undo our default."""
-    assert assets.template
-    return assets.template.thinking(True).text.prompt(_ASKED) != assets.template.text.prompt(_ASKED)
+    """Whether llama.cpp's own `enable_thinking` could undo ours.
+
+    That is true where it can parse a template's reasoning, and otherwise false.
+    """
+    template = assets.template
+    assert template
+    parses = KEY in template.text.templates["default"]
+    theirs = (template.thinking(it).text for it in ([True] if parses else [True, False]))
+    return any(it.prompt(_ASKED) != template.text.prompt(_ASKED) for it in theirs)
+
+
+def joins_replies(assets: Assets) -> bool:
+    """Whether a token may span the start of an earlier reply, where we always cut the text."""
+    template = assets.template
+    assert template
+    for reply in ("It is", "the end", "好的"):
+        chat = Conversation([*_ASKED.turns, turn("assistant", reply), *_ASKED.turns])
+        with suppress(ValueError):
+            if template.encode_prompt(chat) != assets.tokenizer.ids([template.text.prompt(chat)])[0]:
+                return True
+    return False
 
 
 def _training_date(call: re.Match[str]) -> str:

@@ -154,9 +154,10 @@ class Check:
     def _prompt(self, messages: list[Json], tools: list[Json]) -> list[int] | None:
         assert self.assets.template
         try:
-            return self.assets.template.encode_prompt(_conversation(messages, tools))
+            text = self.assets.template.text.prompt(_conversation(messages, tools), check=True)
         except ValueError:  # The template does not take it.
             return None
+        return self.assets.tokenizer.ids([text])[0]
 
     def _difference(self, ours: list[int], theirs: list[int]) -> str:
         at = len(commonprefix([ours, theirs]))  # noqa: RUF071

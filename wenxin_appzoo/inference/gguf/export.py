@@ -15,7 +15,7 @@ from wenxin_appzoo.common.files import atomic_folder, write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.inference.export import Request, merge_exactly, release
-from wenxin_appzoo.inference.gguf.chat_template import fixes_thinking, portable_templates
+from wenxin_appzoo.inference.gguf.chat_template import fixes_thinking, joins_replies, portable_templates
 from wenxin_appzoo.inference.gguf.check import CHECK_FILE, Check, summary
 from wenxin_appzoo.inference.gguf.file_types import WRITTEN_TYPES, file_type
 from wenxin_appzoo.inference.gguf.go_template import GoTemplate
@@ -103,7 +103,9 @@ def _checked(check: Check | None, path: Path, dtype: str) -> dict[str, Any]:
 def _chat_notes(assets: Assets, found: dict[str, Any]) -> list[str]:
     assert assets.template
     notes = {
-        "Thinking is off, as in training, and no request can turn it on.": fixes_thinking(assets),
+        "In llama.cpp, enable_thinking stays as it was in training.": fixes_thinking(assets),
+        "Other tools tokenize a prompt in one piece, so the first word of an earlier reply may "
+        "get other tokens than in training. A first turn is not affected.": joins_replies(assets),
         "Ollama takes no tools for this model, since it would write them otherwise than the chat "
         "template does. Use llama-server for tools.": any(
             "tools" in source for source in assets.template.text.templates.values()
