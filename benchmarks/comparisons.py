@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import CONFIGS, MINILM, PROMPTS
+from workloads import CONFIGS, MINILM, PROMPTS, SMOLLM
 
 HERE = Path(__file__).resolve().parent
 WORKLOADS = ("classify", "sft", "dpo", "predict", "generate", "embed", "embed_training")
@@ -12,6 +12,12 @@ WORKLOADS = ("classify", "sft", "dpo", "predict", "generate", "embed", "embed_tr
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 
 Command = list[str | Path]  # Arguments of Python.
+GGUF = Path("smollm_gguf/model.gguf")
+
+
+def to_gguf(dtype: str) -> Command:
+    export = ["-m", "wenxin_appzoo", "export", SMOLLM]
+    return [*export, "--format", "gguf", "--dtype", dtype, "--to", GGUF.parent]
 
 
 @dataclass(frozen=True)
@@ -99,9 +105,9 @@ def _generation() -> Comparison:
     if not shutil.which("llama-bench"):
         notice = "llama.cpp was skipped: llama-bench is not on PATH. Build it for this processor."
         return Comparison(lines(None), setup, notice=notice)
-    peer = Side("llama.cpp", [HERE / "peer_llama.py", "run", "model.gguf"], one)
+    peer = Side("llama.cpp", [HERE / "peer_llama.py", "run", GGUF], one)
     return Comparison(
         lines(peer),
-        setup=[*setup, [HERE / "gguf_file.py", "model.gguf"]],
-        tuning=[HERE / "peer_llama.py", "tune", "model.gguf"],
+        setup=[*setup, to_gguf("f32")],
+        tuning=[HERE / "peer_llama.py", "tune", GGUF],
     )

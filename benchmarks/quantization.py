@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from comparisons import HERE
+from comparisons import GGUF, HERE, to_gguf
 from run import python
 from slices import write_slices
 from workloads import CONFIGS, NEW_TOKENS, SMOLLM
@@ -76,9 +76,10 @@ def speed(folder: Path) -> None:
         "int8 classifier": (256, [*predict, "int8"]),
     }
     if shutil.which("llama-bench"):
-        python([HERE / "gguf_file.py", "model.gguf", "Q8_0"], folder)
-        print(python([HERE / "peer_llama.py", "tune", "model.gguf"], folder))
-        sides = {"llama.cpp": (NEW_TOKENS, [HERE / "peer_llama.py", "run", "model.gguf"]), **sides}
+        shutil.rmtree((folder / GGUF).parent, ignore_errors=True)
+        python(to_gguf("q8_0"), folder)
+        print(python([HERE / "peer_llama.py", "tune", GGUF], folder))
+        sides = {"llama.cpp": (NEW_TOKENS, [HERE / "peer_llama.py", "run", GGUF]), **sides}
     rates = defaultdict(list)
     for _ in range(REPEATS):
         for name, (count, command) in sides.items():

@@ -52,7 +52,10 @@ def joins_replies(assets: Assets) -> bool:
     for reply in ("It is", "the end", "好的"):
         chat = Conversation([*_ASKED.turns, turn("assistant", reply), *_ASKED.turns])
         with suppress(ValueError):
-            if template.encode_prompt(chat) != assets.tokenizer.ids([template.text.prompt(chat)])[0]:
+            if (
+                template.encode_prompt(chat)
+                != assets.tokenizer.ids([template.text.prompt(chat)])[0]
+            ):
                 return True
     return False
 

@@ -15,7 +15,11 @@ from wenxin_appzoo.common.files import atomic_folder, write_json
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.inference.export import Request, merge_exactly, release
-from wenxin_appzoo.inference.gguf.chat_template import fixes_thinking, joins_replies, portable_templates
+from wenxin_appzoo.inference.gguf.chat_template import (
+    fixes_thinking,
+    joins_replies,
+    portable_templates,
+)
 from wenxin_appzoo.inference.gguf.check import CHECK_FILE, Check, summary
 from wenxin_appzoo.inference.gguf.file_types import WRITTEN_TYPES, file_type
 from wenxin_appzoo.inference.gguf.go_template import GoTemplate

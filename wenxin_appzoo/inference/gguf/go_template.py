@@ -36,9 +36,12 @@ _DROP_REASONING = """\
 {{- $whole := $text }}
 {{- range $at := len $whole }}{{ $rest := slice $whole $at }}
   {{- if and (ge (len $rest) 8) (eq (slice $rest 0 8) "</think>") }}{{ $text = slice $rest 8 }}
-    {{- range len $text }}{{ if ne (index $text 0) 10 }}{{ break }}{{ end }}
-      {{- $text = slice $text 1 }}{{ end }}
   {{- end }}
+{{- end }}"""
+_DROP_LINE_BREAKS = """\
+{{- if ne $text $whole }}
+  {{- range len $text }}{{ if ne (index $text 0) 10 }}{{ break }}{{ end }}
+    {{- $text = slice $text 1 }}{{ end }}
 {{- end }}"""
 
 
@@ -47,7 +50,8 @@ class GoTemplate:
     between: dict[tuple[str, str], str] = field(default_factory=dict)  # By the roles around it.
     late_system: bool = False  # The system text goes just before the last user message.
     trimmed: tuple[str, ...] = ()  # The roles whose texts lose the spaces at their ends.
-    drops_reasoning: bool = False
+    drops_reasoning: bool = False  # Of earlier replies.
+    drops_line_breaks: bool = False  # Those after that reasoning.
     without_thinking: str | None = None  # The end of a prompt under `think: false`.
     notes: tuple[str, ...] = ()
 
@@ -75,7 +79,7 @@ class GoTemplate:
             if (before, role) not in self.between:
                 return None
             if self.drops_reasoning and role == "assistant" and CLOSE in content:
-                content = content.rpartition(CLOSE)[2].lstrip("\n")
+                content = content.rpartition(CLOSE)[2].lstrip("\n" * self.drops_line_breaks)
             content = content.strip() if role in self.trimmed else content
             text, before = text + self.between[before, role] + content, role
         return text
@@ -118,7 +122,8 @@ class GoTemplate:
             _action(branch, 'eq $roles ">assistant" "system>assistant"') + "{{ continue }}",
             '{{- else }}{{ template "This model takes no messages with these roles" $ }}{{ end }}',
         ]
-        changes = [(("assistant",) * self.drops_reasoning, _DROP_REASONING), (self.trimmed, _TRIM)]
+        dropping = "\n".join([_DROP_REASONING, *[_DROP_LINE_BREAKS] * self.drops_line_breaks])
+        changes = [(("assistant",) * self.drops_reasoning, dropping), (self.trimmed, _TRIM)]
         for roles_changed, change in changes:
             if roles_changed:
                 test = _action("if eq", role, *map(_quoted, roles_changed))
@@ -151,13 +156,13 @@ class GoTemplate:
             turns = [(own, shape % text if own == role else text) for own, text in plain]
             if made.render(turns) in (None, ours := _ours(template, turns)):
                 continue
+            what, tries = "the spaces around", [replace(made, trimmed=(*made.trimmed, role))]
             if shape == thought:
-                changed, what = replace(made, drops_reasoning=True), "the reasoning in"
-            else:
-                changed, what = replace(made, trimmed=(*made.trimmed, role)), "the spaces around"
+                what, dropping = "the reasoning in", replace(made, drops_reasoning=True)
+                tries = [dropping, replace(dropping, drops_line_breaks=True)]
             note = f"Ollama keeps {what} a message of the {role}, unlike the chat template."
-            is_true = changed.render(turns) == ours
-            made = changed if is_true else replace(made, notes=(*made.notes, note))
+            noted = replace(made, notes=(*made.notes, note))
+            made = next((it for it in tries if it.render(turns) == ours), noted)
         return made
 
     def _with_switch(self, template: ChatTemplate) -> "GoTemplate":

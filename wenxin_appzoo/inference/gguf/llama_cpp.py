@@ -33,14 +33,14 @@ class Server:
 
     @property
     def version(self) -> str:
-        return str(self._ask("GET", "/props").get("build_info", "unknown"))
+        return str(self.ask("GET", "/props").get("build_info", "unknown"))
 
     def ids(self, text: str, add_bos: bool = False) -> list[int]:
         """`add_bos` if the file says so, as for a prompt."""
-        return self._ask("POST", "/tokenize", content=text, add_special=add_bos)["tokens"]
+        return self.ask("POST", "/tokenize", content=text, add_special=add_bos)["tokens"]
 
     def prompt(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
-        return self._ask("POST", "/apply-template", messages=messages, tools=tools)["prompt"]
+        return self.ask("POST", "/apply-template", messages=messages, tools=tools)["prompt"]
 
     def likeliest(self, ids: list[int], count: int, plain: int) -> dict[int, float]:
         """Log-probabilities. None come with half a character, so it must say `plain`."""
@@ -53,9 +53,9 @@ class Server:
 
     def _made_to_say(self, token: int, ids: list[int], **settings: Any) -> dict[str, Any]:
         forced = {"logit_bias": [[token, 1e6]], "temperature": 0, "repeat_penalty": 1}
-        return self._ask("POST", "/completion", prompt=ids, **forced, **settings)
+        return self.ask("POST", "/completion", prompt=ids, **forced, **settings)
 
-    def _ask(self, method: str, route: str, **body: Any) -> dict[str, Any]:
+    def ask(self, method: str, route: str, **body: Any) -> dict[str, Any]:
         answer = self._client.request(method, route, json=body or None)
         if answer.is_error:
             raise Refused(f"{SERVER} answers {route} with: {answer.text:.400}")

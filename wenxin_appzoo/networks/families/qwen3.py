@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from wenxin_appzoo.common.registry import register
 from wenxin_appzoo.networks.decoder import DecoderNetwork
+from wenxin_appzoo.networks.gguf import GgufLayout
 from wenxin_appzoo.networks.specs import DecoderBlockSpec
 
 
@@ -14,3 +15,7 @@ class Qwen3(DecoderNetwork):
 
     def block(self, index: int) -> DecoderBlockSpec:
         return super().block(index).with_head_norms(self.norm(self.head_dim))
+
+    def gguf(self) -> GgufLayout:
+        note = "Ollama 0.24 computes YaRN otherwise for Qwen3. Use llama-server."
+        return super().gguf().with_keys({}, *[note] * (self.rope["rope_type"] == "yarn"))
