@@ -15,6 +15,7 @@ USUAL_TERMS = {
     "chat-templates": ["Loss masking"],
     "conversations": ["Sequence packing"],
     "experts": ["MoE", "load balancing"],
+    "gguf": ["Ollama", "llama.cpp", "Modelfile"],
     "inference": ["KV cache"],
     "language-models": ["KV cache", "GQA"],
     "parallel": ["ZeRO", "FSDP", "DDP"],

@@ -14,6 +14,7 @@ import transformers
 import trl
 
 import wenxin_appzoo as wenxin
+from tests.engines import needs, ollama_in
 from tests.language import DECODER, write_byte_tokenizer
 from tests.parity.oracles import random_decoder
 from tests.support import read, shared, write
@@ -23,6 +24,7 @@ from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.checkpoints.weights import renamed, trainable_state
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.inference.gguf.llama_cpp import serving
 from wenxin_appzoo.kernels.causal import SharedPrefix
 from wenxin_appzoo.models.loading import build_model, load_trained
 from wenxin_appzoo.parallel.ranks import Ranks
@@ -293,22 +295,54 @@ def test_a_16_bit_export_opens_in_transformers_and_peft(oracle, dtype):
         assert np.abs(logits - their_logits(oracle, ROWS)).max() > 0.1
 
 
-def test_a_tuned_smollm_replies_the_same_in_transformers_and_peft(here):
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """Its run, and its greedy replies to the first prompts."""
+    folder = tmp_path_factory.mktemp("tuned")
     rows = sorted(read(shared("data/instructions/alpaca_en.json")), key=lambda row: len(str(row)))[
         :8
     ]
-    data = {"data_path": write("rows.json", json.dumps(rows)), "batch_size": 4, "epoch": 2}
+    data = {
+        "data_path": str(write(folder / "rows.json", json.dumps(rows))),
+        "batch_size": 4,
+        "epoch": 2,
+    }
     model = {
         "type": "Sft",
         "pretrained": SMOLLM,
         "lora": {},
         "optimization": {"learning_rate": 3e-3},
     }
-    wenxin.train({"dataset_reader": {"train_reader": {"config": data}}, "model": model})
-    wenxin.export("output", "adapter", "peft")
-    merged = "output/save_inference_model/inference_step_4"
+    config = {"dataset_reader": {"train_reader": {"config": data}}, "model": model}
+    wenxin.train(config | {"trainer": {"output_path": str(run := folder / "run")}})
+    return run, wenxin.load(run, generation={"max_new_tokens": 24}).predict(PROMPTS[:3])
 
-    ours = wenxin.load("output").generate(PROMPTS[:3], max_new_tokens=24)
+
+@needs("llama-server")
+@needs("ollama")
+def test_a_tuned_smollm_replies_and_stops_the_same_in_llama_server_and_ollama(here, tuned):
+    run, replies = tuned
+    export = wenxin.export(run, here / "smollm", "gguf", dtype="f16")
+    assert read(export / "llama_cpp_check.json")["result"] == "passed"
+    assert "stop" in [it["finish_reason"] for it in replies]
+    with serving(export / "model.gguf", 256) as server, ollama_in(here) as ollama:
+        name = ollama.create(export)
+        for prompt, ours in zip(PROMPTS, replies, strict=False):
+            chat, expected = (
+                [{"role": "user", "content": prompt}],
+                (ours["output"], ours["finish_reason"]),
+            )
+            answer = server.ask("POST", "/v1/chat/completions", messages=chat, max_tokens=24)
+            [choice] = answer["choices"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == expected
+            answer = ollama.chat(name, chat, {"num_predict": 24})
+            assert (answer["message"]["content"], answer["done_reason"]) == expected
+
+
+def test_a_tuned_smollm_replies_the_same_in_transformers_and_peft(here, tuned):
+    run, ours = tuned[0], [reply["output"] for reply in tuned[1]]
+    wenxin.export(run, "adapter", "peft")
+    merged = run / "save_inference_model/inference_step_4"
     assert ours != wenxin.load(SMOLLM).generate(PROMPTS[:3], max_new_tokens=24)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float32)
     for theirs, folder in [(their_model(merged), merged), (adapted, "adapter")]:

@@ -22,8 +22,10 @@ from wenxin_appzoo.models_hub.fetch import local_path, repository
 Json = dict[str, Any]
 _READER_KEYS = ("batch_size", "epoch", "max_seq_len", "enable_thinking", "packing")
 _TRAINER_KEYS = ("max_steps", "gradient_accumulation_steps", "precision", "random_seed")
-_OPTIMIZER_KEYS = ("learning_rate", "lr_scheduler", "warmup_steps", "warmup_proportion")
-_OPTIMIZER_KEYS += ("weight_decay", "max_grad_norm")
+_OPTIMIZER_KEYS = (
+    *("learning_rate", "lr_scheduler", "warmup_steps", "warmup_proportion"),
+    *("weight_decay", "max_grad_norm"),
+)
 _COUNTS = ("read", "used", "truncated", "skipped", "tokens")
 
 
@@ -49,7 +51,7 @@ class History:
     @classmethod
     def of(cls, saved: SavedModel) -> "History":
         base = saved.base["places"][0] if saved.base else None
-        if not saved.manifest:
+        if not (saved.manifest and saved.manifest.step):
             return cls(*_named(base or saved.places[0]), trained=bool(base))
         kept_by_runs = {Path(kind).parent.name for kind in (CHECKPOINTS, EXPORTS)}
         if (folder := saved.folder.absolute()).parent.name in kept_by_runs:
@@ -101,10 +103,10 @@ def _named(place: str | None) -> tuple[str | None, bool]:
 def _scores(run: Path, step: int) -> dict[str, Json]:
     summary = _optional(run / SUMMARY)
     final = summary | {"step": summary.get("steps")}
-    kept = next(
+    kept: Json = next(
         (it for it in (final, summary.get("best_checkpoint", {})) if it.get("step") == step), {}
     )
-    logged = {it.get("phase"): it for it in read_metrics(run) if it.get("step") == step}
+    logged: Json = {it.get("phase", ""): it for it in read_metrics(run) if it.get("step") == step}
     scores = {
         split: {
             name: (value, kept.get("intervals", {}).get(split, {}).get(name))

@@ -46,7 +46,7 @@ def _opening(manifest: Manifest, history: History) -> str:
     base = f"**{_escaped(history.base)}**" if history.base else "a base that is not recorded"
     exported = f"exported by wenxin_appzoo in the format `{manifest.format}`"
     if not history.trained:
-        return f"The model {base}, {exported} without any training."
+        return f"The model {base}, {exported} without further training."
     steps = f" for {manifest.step:,} steps" if manifest.step else ""
     return (
         f"A model of the type {_escaped(manifest.model['type'])}, trained from {base}{steps} and "
@@ -58,6 +58,8 @@ def _on_weights(manifest: Manifest) -> Iterator[str]:
     lora, quantization = manifest.model.get("lora"), manifest.model.get("quantization")
     if lora and manifest.format == "peft":
         yield "It is only an adapter, and needs its base."
+    elif quantization and manifest.format == "quantized":
+        yield f"Its weights are quantized to {quantization['type']}."
     elif lora and quantization:
         yield (
             f"The adapter was trained on a base quantized to {quantization['type']} (QLoRA), and "

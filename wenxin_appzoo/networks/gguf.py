@@ -10,7 +10,7 @@ import numpy as np
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.networks.naming import Naming, per_block
 from wenxin_appzoo.networks.params import ParamSpec
-from wenxin_appzoo.networks.rope import frequencies
+from wenxin_appzoo.networks.rope import Rope
 
 Change = Callable[[np.ndarray], np.ndarray]
 _BLOCK = {
@@ -115,8 +115,7 @@ def rope_keys(rope: dict[str, Any], head_dim: int) -> dict[str, Any]:
     if kind == "linear":
         return keys | scaling
     stated = "rope_type", "rope_theta", "factor", "original_max_position_embeddings"
-    usual = frequencies({key: rope[key] for key in stated}, head_dim)
-    if not all(map(np.allclose, frequencies(rope, head_dim), usual)):
+    if Rope.of(rope, head_dim) != Rope.of({key: rope[key] for key in stated}, head_dim):
         refuse(f"YaRN with its own {', '.join(sorted(rope.keys() - {*stated, 'type'}))}")
     return keys | scaling | {"rope.scaling.original_context_length": rope[stated[-1]]}
 

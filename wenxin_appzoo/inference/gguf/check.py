@@ -120,7 +120,8 @@ class Check:
     def _compare_probabilities(self, server: Server, kind: FileType) -> Json:
         errors, moved, same = [], [], 0
         for ids, logits in zip(self.sequences, self.logits.astype(np.float64), strict=True):
-            found = server.likeliest(ids, _LIKELIEST, self._plain_token)
+            if not (found := server.likeliest(ids, _LIKELIEST, self._plain_token)):
+                _fail(f"Its probabilities are not finite in {kind.name}. Try --dtype bf16.")
             tokens, theirs = list(found), np.array(list(found.values()), np.float64)
             ours = (logits - np.logaddexp.reduce(logits))[tokens]
             errors.append(np.sqrt(np.mean((ours - theirs) ** 2)) / max(logits.std(), 0.01))

@@ -53,7 +53,7 @@ def export_gguf(model: Model, manifest: Manifest, request: Request) -> None:
     sampling, go = Sampling.of(assets.sampling), GoTemplate.of(assets.template)
     context = usual_context(layout.context_length, request.history.max_seq_len)
     templates = portable_templates(assets, vocabulary)
-    keys = metadata(request.name, vocabulary, templates, sampling, context)
+    keys = metadata(vocabulary, templates, sampling, context)
     write = partial(write_gguf, layout=layout, keys=keys, read=lambda it: source_of(state[it])())
 
     with atomic_folder(request.target) as folder:

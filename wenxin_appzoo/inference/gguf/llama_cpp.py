@@ -46,7 +46,7 @@ class Server:
         """Log-probabilities. None come with half a character, so it must say `plain`."""
         answer = self._made_to_say(plain, ids, n_predict=1, n_probs=count)
         found = answer["completion_probabilities"][0]["top_logprobs"]
-        return {entry["id"]: entry["logprob"] for entry in found}
+        return {it["id"]: it["logprob"] for it in found if _is_exact(it["logprob"])}
 
     def stops_at(self, token: int, ids: list[int]) -> bool:
         return self._made_to_say(token, ids, n_predict=2).get("stop_type") == "eos"
@@ -117,6 +117,11 @@ def _running(
         finally:
             process.kill()
             process.wait()
+
+
+def _is_exact(logprob: float | None) -> bool:
+    """llama.cpp takes it from a probability in fp32. It sends a NaN as null."""
+    return logprob is not None and logprob > -80
 
 
 def _wait_for(process: subprocess.Popen[bytes], client: httpx.Client) -> None:

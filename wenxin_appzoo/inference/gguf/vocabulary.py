@@ -20,7 +20,7 @@ _QWEN2 = _ENDINGS + _OPENER + r"\p{L}+|\p{N}" + _REST
 _TEKKEN = f"{_OPENER}{_UPPER}*{_LOWER}+|{_OPENER}{_UPPER}+{_LOWER}*|"
 _TEKKEN += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 # llama.cpp has its splitters built in. By their steps, and whether a known word skips the merges.
-_SPLITTERS = {
+_SPLITTERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
     ((_QWEN2, "bytes"), False): "qwen2",

@@ -26,7 +26,7 @@ class TooLarge(UserError):
 
 
 def metadata(
-    name: str, vocabulary: Vocabulary, templates: dict[str, str], sampling: Sampling, context: int
+    vocabulary: Vocabulary, templates: dict[str, str], sampling: Sampling, context: int
 ) -> dict[str, Any]:
     """All keys but the network's."""
     tokenizer = {"tokens": vocabulary.tokens, "token_type": list(map(int, vocabulary.types))}
@@ -39,7 +39,6 @@ def metadata(
         "penalty_last_n": np.int32(context),
     }
     return {
-        "general.basename": name,  # llama.cpp changes a tokenizer for some values of general.name.
         **{f"general.sampling.{key}": value for key, value in defaults.items()},
         **{f"tokenizer.ggml.{key}": it for key, it in (tokenizer | vocabulary.keys).items()},
         **{
@@ -69,7 +68,9 @@ def write_gguf(
             writer.add_key_value(
                 key, value, kind.UINT32 if type(value) is int else kind.get_type(value)
             )
-    types = {tensor.name: _type_of(tensor, Type[name]) for tensor in layout.tensors}
+    types = {
+        tensor.name: _type_of(tensor, gguf.GGMLQuantizationType[name]) for tensor in layout.tensors
+    }
     for constant, values in layout.constants.items():
         writer.add_tensor_info(constant, values.shape, FLOATS["float32"], 4 * values.size)
     for tensor in layout.tensors:
