@@ -69,6 +69,7 @@ def flips(folder, count=FLIPS):
     """Each file's name, while one of its bytes is wrong."""
     rng, paths = random.Random(0), sorted(filter(Path.is_file, Path(folder).rglob("*")))
     assert len(paths) > 1
+    paths = [path for path in paths if path.name != "README.md"]  # A model card may be edited.
     for path in (path for path in paths for _ in range(count) if path.stat().st_size):
         content = bytearray(path.read_bytes())
         content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)

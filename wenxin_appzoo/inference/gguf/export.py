@@ -67,6 +67,8 @@ def export_gguf(model: Model, manifest: Manifest, request: Request) -> None:
             small.replace(path)
             found = _checked(check, path, dtype) | ({"before_quantizing": found} if check else {})
         notes = [*layout.notes, *vocabulary.notes, *go.notes, *_chat_notes(assets, found)]
+        if dtype not in ("fp32", "fp16", "bf16"):
+            notes.append("Rounding changes a greedy reply where two tokens are nearly as likely.")
         merged = manifest.model | {"lora": None, "quantization": None}
         replace(manifest, base=None, model=merged, coded_layers={}, ranges={}).write(folder)
         write_json(folder / CHECK_FILE, found | {"notes": notes})
