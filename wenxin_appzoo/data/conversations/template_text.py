@@ -30,8 +30,8 @@ class TemplateText:
         marks: ImageMarks | None,
         variables: dict[str, Any],
     ) -> None:
-        self._templates, self._marks, self.stated = templates, marks, variables
-        self._variables = variables | {
+        self.templates, self._marks, self.stated = templates, marks, variables
+        self.variables = variables | {
             key: value
             for key, value in tokenizer.settings.items()
             if key.endswith(("_token", "_special_tokens")) and value and type(value) in (str, list)
@@ -119,10 +119,10 @@ class TemplateText:
 
     def reads(self, name: str) -> bool:
         """Whether a caller can give it a variable of this name."""
-        ours = {"messages", "tools", "add_generation_prompt", "documents", *self._variables}
+        ours = {"messages", "tools", "add_generation_prompt", "documents", *self.variables}
         if not name.isidentifier() or name in ours - self.stated.keys():
             return False
-        return any(re.search(rf"(?<![\w.]){name}\b", text) for text in self._templates.values())
+        return any(re.search(rf"(?<![\w.]){name}\b", text) for text in self.templates.values())
 
     def writes_system(self, text: str) -> bool:
         return _holds(self.prompt(_ASKED), text)
@@ -169,8 +169,8 @@ class TemplateText:
         return self._marks.messages(turns, as_parts=self._writes_images)
 
     def _run(self, cases: list[Json]) -> list[str]:
-        name = "tool_use" if cases[0]["tools"] and "tool_use" in self._templates else "default"
-        texts = render(self._templates[name], {**self._variables, "documents": None}, cases)
+        name = "tool_use" if cases[0]["tools"] and "tool_use" in self.templates else "default"
+        texts = render(self.templates[name], {**self.variables, "documents": None}, cases)
         for text in texts:
             require_whole_characters(text)
         return texts

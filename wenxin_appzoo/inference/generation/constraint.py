@@ -44,7 +44,9 @@ class TokenBytes:
 
     def __init__(self, assets: Assets) -> None:
         try:
-            self._own = LLTokenizer(assets.tokenizer.to_json(), eos_token=sorted(assets.end_ids))
+            self._own = LLTokenizer(
+                json.dumps(assets.tokenizer.to_json()), eos_token=sorted(assets.end_ids)
+            )
         except ValueError as error:
             raise UserError(
                 "Structured output and logprobs need a tokenizer that can spell any bytes, and "
