@@ -1,9 +1,11 @@
 """Builds the CPU kernels, where there is a compiler. The metadata is in pyproject.toml."""
 
 import platform
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("wenxin_appzoo/kernels/cpu")
 # With gnu++, GCC fuses multiply and add as Clang does anyway, and in every tile alike.
@@ -12,6 +14,16 @@ BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
     BUILDS["vnni"] = [*BUILDS["avx512"], "-mavx512vnni"]
+
+
+class BuildApart(build_ext):
+    """The builds share a source, so at the same time they would write one object file."""
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
+
 
 setup(
     ext_modules=[
@@ -27,5 +39,6 @@ setup(
         )
         for name, flags in BUILDS.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    cmdclass={"build_ext": BuildApart},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"parallel": True}},
 )
