@@ -7,6 +7,7 @@ from pathlib import Path
 from wenxin_appzoo.cli.arguments import add_address_arguments, require_extra
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.runtime import uncollected
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         for name in [name for name in os.environ if name.startswith("GRADIO_")]:
             del os.environ[name]
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=str(workspace.incoming))
-        from wenxin_appzoo.webui.app import create_app
+        with uncollected("gradio"):
+            from wenxin_appzoo.webui.app import create_app
 
         app = create_app(workspace, login, host.is_exposed)
         log.info(f"The workspace is {workspace.root}. Open this in a browser:")

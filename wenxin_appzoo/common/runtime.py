@@ -1,13 +1,15 @@
 """Loading Paddle, and choosing its device and threads."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import re
 import signal
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,8 +65,23 @@ _KEEP_SIGTERM = _KeepSigterm()
 
 
 def claim_process() -> None:
-    """For a command, which has no caller whose allocator should be left alone."""
-    _chosen["tunes_allocator"] = True
+    """For a command, which has no caller whose allocator and collector should be left alone."""
+    _chosen["claimed"] = True
+
+
+@contextmanager
+def uncollected(module: str) -> Iterator[None]:
+    """Around a large import, whose objects all stay. Collecting would add a quarter to its time."""
+    if module in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if _chosen.get("claimed"):
+            gc.freeze()  # Later collections, and the exit, then pass them over.
+        gc.enable()
 
 
 def allow_open_files() -> None:
@@ -97,7 +114,7 @@ def load_paddle() -> Any:
         raise UserError(_NO_PADDLE)
     prepare_environment()
     # Half an import could not be repeated, as in a notebook.
-    with held(overriding=False), root_logger_hidden():
+    with held(overriding=False), root_logger_hidden(), uncollected("paddle"):
         paddle = import_with_home("paddle", ".cache/paddle")
     # It belongs to the importing thread. Freed as that ends, it would put the rest in static mode.
     _eager_guards.add(paddle.base.framework.global_var._functional_dygraph_context_manager)
@@ -119,7 +136,7 @@ def set_up_device(place: str | None, threads: int | None = None) -> str:
     place = choose_device(wanted, _visible_devices(paddle))
     if place == "cpu":
         use_device(Device("cpu", threads))
-        if _chosen.get("tunes_allocator"):
+        if _chosen.get("claimed"):
             tune_allocator()
     else:
         # fleetrun tells each rank its device through this variable.

@@ -92,13 +92,14 @@ def _kept(entry: Path, write: Callable[[Path], None], read: Callable[[Path], T])
                 return read(folder)
             log.warning(f"The cache in {folder} is damaged ({faults[0]}); building it again.")
             shutil.rmtree(folder)
-        _forget_old(entry.parent)
+        _forget_old(entry.parent.absolute())
         with atomic_folder(folder) as draft:
             write(draft)
             write_checksums(draft)
         return read(folder)
 
 
+@cache  # Once in a process, since it visits every entry.
 def _forget_old(root: Path) -> None:
     for entry in filter(Path.is_dir, root.iterdir()):
         if time.time() - entry.stat().st_mtime > _KEPT_SECONDS:
