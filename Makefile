@@ -4,6 +4,7 @@ BIN := $(abspath $(VENV))/bin
 DATA ?= ../shared/data
 JOBS ?= 2
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses $(JOBS) --dist worksteal
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE  # Tests start hundreds of processes, and each would compile anew.
 
 .PHONY: demo demo-chat test test-slow test-simulated test-all test-gpu parity lint docs bench
@@ -13,18 +14,20 @@ KERNELS := $(wildcard wenxin_appzoo/kernels/cpu/*.h wenxin_appzoo/kernels/cpu/*.
 
 $(VENV)/.cpu: pyproject.toml setup.py $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(INSTALL) --upgrade pip setuptools  # With an old setuptools, Paddle loads more slowly.
 	rm -f wenxin_appzoo/kernels/cpu/*.so  # Or a build that fails would leave the old kernels.
-	$(BIN)/python -m pip install --quiet --editable ".[cpu]"
+	$(INSTALL) --editable ".[cpu]"
 	touch $@
 
+# Compiled ahead, on every core: a test that limits the size of files would cut a .pyc short.
 $(VENV)/.dev: $(VENV)/.cpu
-	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,onnx,webui,dev]"
+	$(INSTALL) --only-deps ".[cpu,onnx,webui,dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib || true
 	touch $@
 
 $(VENV)/.parity: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,parity]"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --only-deps ".[cpu,parity]"
 	touch $@
 
 # Fine-tune bert-base-chinese on the sample reviews, export it, and predict.
@@ -81,5 +84,5 @@ docs: $(VENV)/.cpu
 	$(BIN)/wenxin schema --markdown > docs/options.md
 
 bench: $(VENV)/.parity
-	$(BIN)/python -m pip install --quiet --only-deps ".[cpu,parity,bench]"
+	$(INSTALL) --only-deps ".[cpu,parity,bench]"
 	$(BIN)/python benchmarks/run.py $(DATA)
