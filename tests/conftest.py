@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -22,6 +23,21 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 SLOW_PROGRAM = re.compile(r"\bfleetrun$|\bpaddle\.distributed\.launch$|/playwright/driver/")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long tests go first in each worker's share, so that none is left to run alone at the end."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    # Last first: the browser's tests have deadlines, and so meet few of fleetrun's many ranks.
+    long = [item for item in reversed(items) if item.get_closest_marker("long")]
+    rest = [item for item in items if not item.get_closest_marker("long")]
+    total, items[:] = len(items), []
+    for worker in range(workers):
+        share, first = (total - len(items)) // (workers - worker), long[worker::workers]
+        room = max(0, share - len(first))
+        items += first + rest[:room]
+        del rest[:room]
 
 
 def pytest_collection_finish():

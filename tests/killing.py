@@ -23,12 +23,12 @@ def start(*arguments):
     return Fork(["wenxin", "train", *arguments], os.devnull, LOG)
 
 
-def wait_until(condition, process):
+def wait_until(condition, process, interval=0.0005):
     deadline = time.monotonic() + 200
     while not condition():
         assert process.poll() is None, LOG.read_text()
         assert time.monotonic() < deadline
-        time.sleep(0.0005)
+        time.sleep(interval)
 
 
 def drafts():
@@ -52,7 +52,7 @@ def assert_kills_change_nothing(config, kills):
     for kill in range(kills):
         stale, reached = drafts(), newest_step()
         with start(*settings, "--resume") as process:
-            wait_until(lambda reached=reached: newest_step() > reached, process)
+            wait_until(lambda reached=reached: newest_step() > reached, process, interval=0.005)
             if kill % 2 == 0:
                 wait_until(lambda stale=stale: drafts() - stale, process)
             else:

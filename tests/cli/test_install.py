@@ -28,6 +28,7 @@ def lend_requirements(package, extras, packages, lent):
 
 @pytest.mark.parametrize("source", ["wheel", "git with no compiler"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_init_train_and_infer(here, encoder, source):
     target = f"git+{ROOT.as_uri()}"
     tools = {"CC": "absent", "CXX": "absent"} if "no compiler" in source else {}

@@ -100,6 +100,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_a_layout_matches_one_process(here, name):
     ranks_and_layout, cases = CASES[name]
     folders = assert_each_matches_one_process(ranks_and_layout, cases)
@@ -139,6 +140,7 @@ def on_two_nodes(*overrides, check=True):
         return list(launchers.map(launch, range(2)))
 
 
+@pytest.mark.long
 def test_two_launchers_make_one_job_that_waits_for_a_slow_rank(here):
     set_up(here)
     train_alone("sft.json")
@@ -175,6 +177,7 @@ class Odd(wenxin.Trainer):
     return 'imports=["odd"]', "trainer.type=Odd"
 
 
+@pytest.mark.long
 def test_a_run_under_stage_3_goes_on_under_any_layout(here):
     set_up(here)
     train_alone("sft.json")

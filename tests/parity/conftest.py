@@ -11,6 +11,15 @@ sys.modules.update(dict.fromkeys(TRACKERS))
 
 
 @pytest.fixture
+def here(here):
+    """Real weights are not kept after a test: the temporary folder may be in memory."""
+    yield here
+    for path in here.rglob("*"):
+        if not path.is_symlink() and path.is_file() and path.stat().st_size > 20e6:
+            path.unlink()
+
+
+@pytest.fixture
 def one_thread(monkeypatch):
     """On tiny models, more would only spin."""
     monkeypatch.setattr(runtime, "_STATED_THREADS", "1")

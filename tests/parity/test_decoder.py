@@ -137,6 +137,7 @@ def their_reply(model, tokenizer, prompt, count):
     return tokens, tokenizer.decode(tokens[ids["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.long
 def test_smollm_logits_and_greedy_replies(here):
     oracle, tokenizer = their_model(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
     rows, replies = zip(
@@ -293,6 +294,7 @@ def test_a_16_bit_export_opens_in_transformers_and_peft(oracle, dtype):
         assert np.abs(logits - their_logits(oracle, ROWS)).max() > 0.1
 
 
+@pytest.mark.long
 def test_a_tuned_smollm_replies_the_same_in_transformers_and_peft(here):
     rows = sorted(read(shared("data/instructions/alpaca_en.json")), key=lambda row: len(str(row)))[
         :8

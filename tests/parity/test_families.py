@@ -307,6 +307,7 @@ LAYOUTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tp_pp_and_zero_3_equal_one_process(here, monkeypatch):
     for name, method in sorted({case for _, cases in LAYOUTS.values() for case in cases}):
         set_up(name, here / name / method)

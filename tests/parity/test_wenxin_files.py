@@ -56,6 +56,7 @@ def predictions():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_manuals_three_files(zoo):
     copy_files(shared("compat/manual"), "examples")
     rows = shared("data/ocnli/train.tsv").read_text(encoding="utf-8").split("\n")
@@ -89,6 +90,7 @@ def test_the_manuals_three_files(zoo):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_upstream_task_folder(zoo):
     copy_files(shared("compat/upstream/text_classification"), ".")
     folder = zoo / "models_hub/ernie_3.0_base_ch_dir"

@@ -53,6 +53,7 @@ def supply_ernie_m(root, folder):
 
 
 @pytest.mark.parametrize(("task", "name", "rows"), CONFIGS, ids=[name for _, name, _ in CONFIGS])
+@pytest.mark.long
 def test_a_config_and_its_twin(here, task, name, rows):
     folder, hub = set_up(here, task), here / "models_hub/ernie_3.0_base_ch_dir"
     write_stand_in(hub, "ernie_config.json", 21128)

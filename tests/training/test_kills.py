@@ -7,6 +7,7 @@ from tests.killing import DROPOUT, assert_kills_change_nothing
 
 @pytest.mark.parametrize("config", DROPOUT)
 @pytest.mark.slow
+@pytest.mark.long
 def test_twenty_kills_change_nothing(task, language_tasks, config):
     inside_saves = assert_kills_change_nothing(config, kills=20)
     print(f"{config}: {inside_saves} of 20 kills fell inside a save")

@@ -20,7 +20,7 @@ from tests.servers import started
 from tests.support import read, reviews, write
 from tests.zoo import fit, write_lines, write_zoo_encoder
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 MARKUP = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
