@@ -29,15 +29,15 @@ SLOW_PROGRAM = re.compile(r"\bfleetrun$|\bpaddle\.distributed\.launch$|/playwrig
 def pytest_collection_modifyitems(items):
     """Long tests go first in each worker's share, so that none is left to run alone at the end."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    # Last first: the browser's tests have deadlines, and so meet few of fleetrun's many ranks.
+    # Neighbours stay together, and the last come first: the browser's tests then run in turn and
+    # are not stolen. An open page takes half a core, so two at once would near their deadlines.
     long = [item for item in reversed(items) if item.get_closest_marker("long")]
     rest = [item for item in items if not item.get_closest_marker("long")]
-    total, items[:] = len(items), []
-    for worker in range(workers):
-        share, first = (total - len(items)) // (workers - worker), long[worker::workers]
-        room = max(0, share - len(first))
-        items += first + rest[:room]
-        del rest[:room]
+    items.clear()
+    for left in range(workers, 0, -1):
+        share, first = (len(long) + len(rest)) // left, len(long) // left
+        items += long[:first] + rest[: share - first]
+        del long[:first], rest[: share - first]
 
 
 def pytest_collection_finish():
