@@ -26,6 +26,21 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 SLOW_PROGRAM = re.compile(r"\bfleetrun$|\bpaddle\.distributed\.launch$|/playwright/driver/")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long tests go first in each worker's share, so that none is left to run alone at the end."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    # Neighbours stay together, and the last come first: the browser's tests then run in turn and
+    # are not stolen. An open page takes half a core, so two at once would near their deadlines.
+    long = [item for item in reversed(items) if item.get_closest_marker("long")]
+    rest = [item for item in items if not item.get_closest_marker("long")]
+    items.clear()
+    for left in range(workers, 0, -1):
+        share, first = (len(long) + len(rest)) // left, len(long) // left
+        items += long[:first] + rest[: share - first]
+        del long[:first], rest[: share - first]
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that Paddle and Gradio made as they loaded.
 

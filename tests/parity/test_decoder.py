@@ -139,6 +139,7 @@ def their_reply(model, tokenizer, prompt, count):
     return tokens, tokenizer.decode(tokens[ids["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.long
 def test_smollm_logits_and_greedy_replies(here):
     oracle, tokenizer = their_model(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
     rows, replies = zip(
@@ -320,6 +321,7 @@ def tuned(tmp_path_factory):
 
 @needs("llama-server")
 @needs("ollama")
+@pytest.mark.long
 def test_a_tuned_smollm_replies_and_stops_the_same_in_llama_server_and_ollama(here, tuned):
     run, replies = tuned
     export = wenxin.export(run, here / "smollm", "gguf", dtype="f16")
@@ -339,6 +341,7 @@ def test_a_tuned_smollm_replies_and_stops_the_same_in_llama_server_and_ollama(he
             assert (answer["message"]["content"], answer["done_reason"]) == expected
 
 
+@pytest.mark.long
 def test_a_tuned_smollm_replies_the_same_in_transformers_and_peft(here, tuned):
     run, ours = tuned[0], [reply["output"] for reply in tuned[1]]
     wenxin.export(run, "adapter", "peft")
