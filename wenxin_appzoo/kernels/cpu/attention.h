@@ -256,7 +256,7 @@ inline void attend_cached(const float* projected, float* out, const Index* table
       to = std::min(end, round_up(from + 1, kDepth));
       multiply_small({weights.from(0, from - first), values.from(from, 0),
                       from == first ? kNothing : In(mixed), mixed, count, size, to - from},
-                     kDepth * size);
+                     to < end ? kDepth * size : 0);
     }
   });
 }
