@@ -119,6 +119,25 @@ def test_the_engines_get_the_bases_sampling_or_else_greedy_decoding(here):
         assert {f"PARAMETER {it}" for it in expected} <= set(lines)
         found = [keys[f"general.sampling.{it}"] for it in ("temp", "top_k", "penalty_repeat")]
         assert found == [temperature, top_k, 1.25]
+        assert "repeat_penalty 1 and" in str(read(export / "llama_cpp_check.json")["notes"])
+    write(
+        model / "generation_config.json", {"do_sample": True, "top_k": 2**31, "temperature": 1e40}
+    )
+    keys = opened(wenxin.export(model, "odd", "gguf"))[0]
+    assert [keys[f"general.sampling.{it}"] for it in ("temp", "top_k")] == [1, 50]
+
+
+def test_gemmas_token_without_an_embedding_is_left_out(here):
+    model = write_family(here / "model", "gemma3_text")
+    size, extra = wenxin.load_tokenizer(model).vocab_size, {"image_token": "<image_soft_token>"}
+    write_family(model, "gemma3_text", vocab_size=size)
+    added = {"added_tokens_decoder": {size: {"content": extra["image_token"], "special": True}}}
+    settings = read(model / "tokenizer_config.json") | extra | {"extra_special_tokens": extra}
+    write(model / "tokenizer_config.json", settings | added)
+    assert wenxin.load_tokenizer(model).vocab_size == size + 1
+    assert len(opened(wenxin.export(model, "out", "gguf"))[0]["tokenizer.ggml.tokens"]) == size
+    copy = wenxin.load(wenxin.export(model, "copy", "huggingface"))
+    assert copy.predict("<image_soft_token>", max_new_tokens=2)[0]["finish_reason"]
 
 
 def test_mistrals_context_ends_with_its_window(here, said):
@@ -216,3 +235,13 @@ def test_a_program_that_fails_is_quoted_and_nothing_is_left(
     with pytest.raises(UserError, match=f"(?s){program} cannot .*unknown architecture.*Upgrade"):
         wenxin.export(decoder, "out", "gguf", dtype=dtype)
     assert [path.name for path in here.iterdir()] == ["bin"]
+
+
+def test_a_check_that_cannot_start_says_so_and_can_be_skipped(here, decoder, programs, monkeypatch):
+    programs("llama-server", "")
+    (here / "bin/llama-server").write_bytes(b"no program")
+    with pytest.raises(UserError, match="llama-server cannot be started"):
+        wenxin.export(decoder, "out", "gguf")
+    monkeypatch.setenv("WENXIN_SKIP_GGUF_CHECK", "1")
+    found = read(wenxin.export(decoder, "out", "gguf") / "llama_cpp_check.json")
+    assert (found["result"], found["reason"]) == ("not checked", "WENXIN_SKIP_GGUF_CHECK was set")

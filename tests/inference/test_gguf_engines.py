@@ -8,7 +8,7 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.engines import FAMILIES, needs, ollama_in, with_template, write_family
 from tests.language import prompt_ids, write_language_tasks
-from tests.support import read
+from tests.support import read, write
 from tests.thinking import DATA, TEMPLATES, reply, user
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.common.errors import UserError
@@ -91,6 +91,18 @@ def test_other_types_are_checked_too(here, exported, dtype):
     assert found["probabilities"]["error"] > first["probabilities"]["error"]
     assert found.get("before_quantizing", {}).get("type") == ("F16" if "_k" in dtype else None)
     assert [path.name for path in export.glob("model.*")] == ["model.gguf"]
+
+
+def test_a_row_with_a_word_that_only_llama_cpp_takes_for_special_passes(here):
+    model = write_family(here / "model", "qwen2")
+    spec = read(model / "tokenizer.json")
+    vocabulary = spec["model"]["vocab"]
+    vocabulary["</s>"] = vocabulary.pop("".join(spec["model"]["merges"].pop()))
+    write(model / "tokenizer.json", spec)
+    write("rows.json", [{"instruction": "Is <s>this</s> valid?", "output": "Yes."}])
+    found = read(wenxin.export(model, "out", "gguf", data="rows.json") / "llama_cpp_check.json")
+    assert (found["result"], found["real_rows"]) == ("passed", 1)
+    assert "reads </s> in a prompt" in str(found["notes"])
 
 
 def unpermuted(patch):

@@ -87,3 +87,13 @@ def test_the_card_has_the_base_counts_settings_and_scores_but_no_rows_or_paths(h
     assert "reports were not beside the model" in card(
         wenxin.export("moved", "again", "huggingface")
     )
+
+
+def test_a_later_stage_names_the_first_base_and_a_moved_folder_is_no_hub_id(base):
+    shutil.copytree(read("sft.json")["model"]["pretrained"], "client/secret")
+    wenxin.train("sft.json", [*SHORT, "model.pretrained=client/secret"])
+    wenxin.train("dpo.json", [*SHORT, "model.pretrained=run", "trainer.output_path=later"])
+    shutil.rmtree("client")
+    for run in ("run", "later"):
+        text = card(wenxin.export(run, f"{run}-export", "huggingface"))
+        assert "trained from **secret**" in text and "client" not in text

@@ -187,6 +187,9 @@ class SavedModel:
         vocab_path = config.vocab_path if config else None
         network = self.network
         tokenizer = self.tokenizer(TokenizerChoice.of(config))
+        ids = {token: tokenizer.token_id(token) or 0 for token in network.unembedded_tokens}
+        if beyond := [token for token, i in ids.items() if i >= network.vocab_size]:
+            tokenizer = tokenizer.without(beyond)
         if tokenizer.vocab_size > network.vocab_size:
             raise UserError(
                 f"The vocabulary in {vocab_path or self.folder} has {tokenizer.vocab_size} ids, "
@@ -200,8 +203,8 @@ class SavedModel:
         assets = network.complete_assets(assets, self.assets_folder, config)
         if tokenizer.spellings and assets.companions:  # Other tools' tokenizers must grow too.
             added = json.loads(assets.companions.get(_ADDED_TOKENS, b"{}"))
-            ids = {token: tokenizer.token_id(token) for token in add_tokens}
-            added |= {token: i for token, i in ids.items() if i in tokenizer.spellings}
+            new = {token: tokenizer.token_id(token) for token in add_tokens}
+            added |= {token: i for token, i in new.items() if i in tokenizer.spellings}
             assets.companions[_ADDED_TOKENS] = json.dumps(added).encode()
         if self.manifest and tokenizer.settings.get("chat_template") != own:
             log.warning(

@@ -1,6 +1,7 @@
 """How a model was made, as far as the files of its run still say."""
 
 import os
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +18,9 @@ from wenxin_appzoo.checkpoints.run_layout import (
 from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json
+from wenxin_appzoo.models_hub.contents import Part
 from wenxin_appzoo.models_hub.fetch import local_path, repository
+from wenxin_appzoo.models_hub.snapshots import cached_snapshot
 
 Json = dict[str, Any]
 _READER_KEYS = ("batch_size", "epoch", "max_seq_len", "enable_thinking", "packing")
@@ -59,7 +62,10 @@ class History:
         return cls(*_named(base))
 
     @classmethod
-    def of_run(cls, run: Path, step: int, base: str | None = None) -> "History":
+    def of_run(
+        cls, run: Path, step: int, base: str | None = None, seen: Set[Path] = frozenset()
+    ) -> "History":
+        """`seen` are the later runs that began from this one."""
         if not (config := _optional(run / RESOLVED_CONFIG)):
             return cls(*_named(base))
         model, trainer = config.get("model", {}), config.get("trainer", {})
@@ -79,7 +85,18 @@ class History:
         # It may be a path from the folder that the run was started in.
         places = (folder / start for folder in run.absolute().parents) if start else ()
         start = next(map(str, filter(os.path.exists, places)), start)
-        return cls(*_named(start), data=data, settings=settings, scores=_scores(run, step))
+        named = _base_of_run(start, seen | {run.resolve()}) or _named(start)
+        return cls(*named, data=data, settings=settings, scores=_scores(run, step))
+
+
+def _base_of_run(place: str | None, seen: Set[Path]) -> tuple[str | None, bool] | None:
+    """If the place is an earlier run or was kept by one, as from SFT to DPO."""
+    path = Path(place).resolve() if place and local_path(place) else None
+    for run in (path, *path.parents[:2]) if path else ():
+        if run not in seen and (run / RESOLVED_CONFIG).is_file():
+            earlier = History.of_run(run, 0, None, seen)
+            return (earlier.base, earlier.base_is_on_hub) if earlier.base else None
+    return None
 
 
 def _is_path(value: Any) -> bool:
@@ -97,7 +114,9 @@ def _named(place: str | None) -> tuple[str | None, bool]:
     if not place:
         return None, False
     hub = None if local_path(place) else repository(place)
-    return (hub.repo, True) if hub else (Path(place).name, False)
+    # A relative path that has moved is spelled like an id, but was never downloaded.
+    is_hubs = hub and (hub.revision or cached_snapshot(hub, Part.CONFIG))
+    return (hub.repo, True) if hub and is_hubs else (Path(place).name, False)
 
 
 def _scores(run: Path, step: int) -> dict[str, Json]:

@@ -46,6 +46,7 @@ class Network(LayerSpec, Registrable):
     can_generate: ClassVar[bool] = False
     intermediate_output: ClassVar[str | None] = None  # A layer whose output a prediction can save.
     bf16_params: ClassVar[tuple[str, ...]] = ()  # In a quantized export.
+    unembedded_tokens: ClassVar[tuple[str, ...]] = ()  # Its tokenizer may list them past the end.
     in_megatron: ClassVar[bool] = False  # Whether Megatron has its block. Not inherited.
     pooler_activation: ClassVar[str] = "tanh"
     pooled_token: ClassVar[str | None] = None  # Whose state its `pool` gives: `cls` or `lasttoken`.

@@ -116,7 +116,8 @@ class Workspace:
     def trained_models(self) -> list[str]:
         runs = (self.root / "runs" / name for name in self.run_names())
         saved = [self.name_of(run) for run in runs if saved_steps(run, CHECKPOINTS)]
-        return saved + self._named(p.parent for p in self.root.glob(f"exports/*/{MANIFEST_FILE}"))
+        exports = (path.parent for path in self.root.glob(f"exports/*/{MANIFEST_FILE}"))
+        return saved + self._named(it for it in exports if not any(it.glob("*.gguf")))
 
     def run_names(self) -> list[str]:
         """The newest first."""

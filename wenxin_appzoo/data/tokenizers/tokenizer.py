@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -59,6 +59,16 @@ class Tokenizer:
         new = {i: own for i, own in zip(ids, pieces, strict=True) if i >= self.vocab_size}
         extended.spellings = self.spellings | new
         return extended
+
+    def without(self, tokens: Collection[str]) -> "Tokenizer":
+        """A copy that lacks these added tokens, and so spells them like any text."""
+        spec = self.to_json()
+        spec["added_tokens"] = [it for it in spec["added_tokens"] if it["content"] not in tokens]
+        named = {key for key, value in self.settings.items() if value in list(tokens)}
+        settings = {key: value for key, value in self.settings.items() if key not in named}
+        if isinstance(extra := settings.get("extra_special_tokens"), dict):
+            settings["extra_special_tokens"] = {k: v for k, v in extra.items() if k not in named}
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), settings)
 
     def ids(self, texts: Sequence[str], *, special: bool = False) -> list[list[int]]:
         """Each text in full. With `special`, also the tokens that `wrap` would add."""

@@ -62,7 +62,8 @@ class Check:
         whole = vocabulary.spelled(TokenType.CONTROL, TokenType.USER_DEFINED)
         half = _SPECIAL_TOKENS // 2  # The tokens that a run has added come last.
         texts = [*_TEXTS, *(f"a{it}b\n{it}\nc" for it in whole[:half] + whole[half:][-half:])]
-        texts += filter(None, (tokenizer.decode(ids, True).lstrip() for ids in real))
+        rows_text = (tokenizer.decode(ids, True) for ids in real)
+        texts += filter(None, (vocabulary.comparable(text).lstrip() for text in rows_text))
         asked = assets.template.encode_prompt(_conversation([_ASKED]))
         long = tokenizer.ids([" ".join(_TEXTS)], special=True)[0][:_LONGEST]
         # Models lean on their first token, so a clipped row keeps it.

@@ -1,6 +1,5 @@
 """The steps of a GGUF export. With llama.cpp at hand, it appears only if it passes its check."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,7 +22,7 @@ from wenxin_appzoo.inference.gguf.chat_template import (
 from wenxin_appzoo.inference.gguf.check import CHECK_FILE, Check, summary
 from wenxin_appzoo.inference.gguf.file_types import WRITTEN_TYPES, file_type
 from wenxin_appzoo.inference.gguf.go_template import GoTemplate
-from wenxin_appzoo.inference.gguf.llama_cpp import SERVER, quantize
+from wenxin_appzoo.inference.gguf.llama_cpp import quantize, why_unchecked
 from wenxin_appzoo.inference.gguf.modelfile import MODELFILE, modelfile, usual_context
 from wenxin_appzoo.inference.gguf.sampling import Sampling
 from wenxin_appzoo.inference.gguf.vocabulary import Vocabulary
@@ -46,7 +45,7 @@ def export_gguf(model: Model, manifest: Manifest, request: Request) -> None:
     if others := state.keys() - model.config.params.keys():
         raise UserError(f"A GGUF file has no place for {min(others)}. Export as paddle.")
     check = None
-    if shutil.which(SERVER):
+    if not (unchecked := why_unchecked()):
         with streamed(model):
             run = eager_runtime(model)
             check = Check.of(assets, vocabulary, request.rows, layout.context_length, run)
@@ -61,12 +60,20 @@ def export_gguf(model: Model, manifest: Manifest, request: Request) -> None:
         written = _write(write, path, request.dtype, manifest.model.get("dtype"))
         release(model)
         dtype = written if request.dtype == "auto" else request.dtype
-        found = _checked(check, path, written)
+        found = _checked(check, path, written, unchecked)
         if dtype != written:
             quantize(path, small := path.with_suffix(".small"), file_type(dtype).name)
             small.replace(path)
-            found = _checked(check, path, dtype) | ({"before_quantizing": found} if check else {})
-        notes = [*layout.notes, *vocabulary.notes, *go.notes, *_chat_notes(assets, found)]
+            found = _checked(check, path, dtype, unchecked) | (
+                {"before_quantizing": found} if check else {}
+            )
+        notes = [
+            *layout.notes,
+            *vocabulary.notes,
+            *go.notes,
+            *sampling.notes,
+            *_chat_notes(assets, found),
+        ]
         if dtype not in ("fp32", "fp16", "bf16"):
             notes.append("Rounding changes a greedy reply where two tokens are nearly as likely.")
         merged = manifest.model | {"lora": None, "quantization": None}
@@ -99,9 +106,9 @@ def _write(write: Callable[..., None], path: Path, wanted: str, of_run: str | No
     return dtype
 
 
-def _checked(check: Check | None, path: Path, dtype: str) -> dict[str, Any]:
+def _checked(check: Check | None, path: Path, dtype: str, unchecked: str | None) -> dict[str, Any]:
     if check is None:
-        return {"result": "not checked", "reason": f"{SERVER} was not on the PATH"}
+        return {"result": "not checked", "reason": unchecked}
     log.info(f"Checking the export in llama.cpp, in {file_type(dtype).name}.")
     return check.run_on(path, file_type(dtype))
 

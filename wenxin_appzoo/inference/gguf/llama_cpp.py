@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import time
@@ -18,7 +19,8 @@ from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.inference.gguf.file_types import QUANTIZER
 
 SERVER = "llama-server"
-UNCHECKED = f"To export without this check, take {SERVER} off the PATH."
+_SKIP = "WENXIN_SKIP_GGUF_CHECK"
+UNCHECKED = f"To export without this check, set {_SKIP}=1."
 _LOOPBACK = "127.0.0.1"
 _MOST_SECONDS = 1800  # To load a model, or for one answer.
 
@@ -60,6 +62,12 @@ class Server:
         if answer.is_error:
             raise Refused(f"{SERVER} answers {route} with: {answer.text:.400}")
         return answer.json()
+
+
+def why_unchecked() -> str | None:
+    if os.environ.get(_SKIP, "0") not in ("", "0"):
+        return f"{_SKIP} was set"
+    return None if shutil.which(SERVER) else f"{SERVER} was not on the PATH"
 
 
 @contextmanager
@@ -105,13 +113,18 @@ def _running(
     """Without the user's own settings of llama.cpp, which could change the model or the host."""
     inherited = {name: it for name, it in os.environ.items() if not name.startswith("LLAMA_")}
     with TemporaryFile("a+b") as output:
-        process = subprocess.Popen(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=inherited | variables,
-        )
+        try:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=inherited | variables,
+            )
+        except OSError as error:
+            raise UserError(
+                f"{command[0]} cannot be started ({error}). Install it again."
+            ) from None
         try:
             yield process, output
         finally:

@@ -1,6 +1,5 @@
 """How the engines decode unless a request says otherwise."""
 
-import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,12 +20,24 @@ class Sampling:
 
     @classmethod
     def of(cls, stated: dict[str, Any]) -> "Sampling":
-        """From a `generation_config.json`, which is greedy without `do_sample`."""
+        """From a `generation_config.json`, which is greedy without `do_sample`.
+
+        What it leaves out is as in `transformers`.
+        """
         samples = stated.get("do_sample") is True
-        values: dict[str, Any] = {"temperature": 1.0} if samples else {}
+        values: dict[str, Any] = {"temperature": 1.0, "top_k": 50} if samples else {}
         for key in fields(cls):
             value: Any = stated.get(key.name)
-            is_number = type(value) in (int, float) and math.isfinite(value)
+            is_number = type(value) in (int, float) and abs(value) < 2**31
             if is_number and (samples or key.name in _PENALTIES):
                 values[key.name] = max(0, int(value)) if key.name == "top_k" else float(value)
         return cls(**values)
+
+    @property
+    def notes(self) -> list[str]:
+        if self == Sampling():
+            return []
+        return [
+            "The engines decode as the base's generation_config.json says. For the greedy replies "
+            "of this package, ask them for temperature 0, repeat_penalty 1 and no other penalty."
+        ]

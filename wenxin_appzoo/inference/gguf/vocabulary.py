@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NoReturn
 
 from wenxin_appzoo.common.errors import UserError
@@ -83,6 +84,16 @@ class Vocabulary:
         whole = self.spelled(TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         return " " if self.spaces_start and not text.startswith((" ", *whole)) else ""
 
+    def comparable(self, text: str) -> str:
+        """Without words, such as Qwen's `</s>`, that only llama.cpp takes for special tokens."""
+        for word in self._made_special:
+            text = text.replace(word, " ")
+        return text
+
+    @cached_property
+    def _made_special(self) -> list[str]:
+        return sorted(set(_ALWAYS_STOPS).intersection(self.spelled(TokenType.NORMAL)))
+
     def spelled(self, *types: TokenType) -> list[str]:
         return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind in types]
 
@@ -157,6 +168,8 @@ class Vocabulary:
         self.keys |= {"add_bos_token": bool(self.bos), "add_eos_token": False}
         if more := [it for it in _ALWAYS_STOPS if tokenizer.token_id(it) not in (None, *ends)]:
             self.notes.append(f"llama.cpp also ends a reply at {', '.join(more)}.")
+        if plain := self._made_special:
+            self.notes.append(f"llama.cpp reads {', '.join(plain)} in a prompt as a special token.")
 
 
 def _refuse(what: str) -> NoReturn:

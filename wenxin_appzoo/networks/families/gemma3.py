@@ -24,6 +24,7 @@ _DEPTH_OF_27B = 62
 @register("gemma3_text")
 class Gemma3(DecoderNetwork):
     architecture, gguf_architecture = "Gemma3", "gemma3"
+    unembedded_tokens = ("<image_soft_token>",)  # The small models share the tokenizer of the VLMs.
     defaults: ClassVar[dict[str, Any]] = _SIZES | {
         "head_dim": 256,
         "num_key_value_heads": 4,
