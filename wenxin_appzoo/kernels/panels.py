@@ -15,17 +15,19 @@ class Panels:
 
     def __init__(self, matrix: np.ndarray) -> None:
         *stack, self.inputs, self.outputs = matrix.shape
-        self._columns = columns = native.library.panel_columns
         self._count, self.is_bf16 = stack[0] if stack else 1, matrix.itemsize == 2
-        whole, rest = divmod(self.outputs, columns)
-        self._values = native.aligned(
-            (*stack, whole + bool(rest), self.inputs, columns), matrix.dtype
-        )
+        # A panel's columns, as cpu/tiles.h reads them: in bf16, two vectors' values alternate.
+        width, halves = native.library.panel_columns, 1 + self.is_bf16
+        self._parts = width // halves // native.library.lanes, halves, native.library.lanes
+        if rest := -self.outputs % width:
+            matrix = np.concatenate(
+                [matrix, np.zeros_like(matrix, shape=(*stack, self.inputs, rest))], -1
+            )
+        panels = np.moveaxis(matrix.reshape(*stack, self.inputs, -1, *self._parts), -5, -4)
+        self._values = native.aligned(panels.swapaxes(-1, -2).shape, matrix.dtype)
+        for half in range(halves):
+            self._values[..., half] = panels[..., half, :]
         self.address = self._values.ctypes.data
-        split = matrix[..., : whole * columns].reshape(*stack, self.inputs, whole, columns)
-        self._values[..., :whole, :, :] = split.swapaxes(-2, -3)
-        if rest:
-            self._values[..., whole, :, :rest] = matrix[..., -rest:]
 
     def product(self, x: Tensor, addend: Tensor | None = None, groups: Groups = None) -> Tensor:
         """A stack takes `groups`."""
@@ -44,5 +46,5 @@ class Panels:
         """Their weights, as `[len(indices), inputs]` in fp32."""
         if not ((indices >= 0) & (indices < self.outputs)).all():
             raise ValueError(f"An index is not below {self.outputs}.")
-        panels, columns = np.divmod(indices, self._columns)
-        return self._values[panels, :, columns].astype(np.float32)
+        panel, pair, half, lane = np.unravel_index(indices, (len(self._values), *self._parts))
+        return self._values[panel, :, pair, lane, half].astype(np.float32)

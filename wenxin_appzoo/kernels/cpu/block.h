@@ -75,7 +75,7 @@ inline void encoder_block(const float* hidden, float* out, const Index* table, c
       multiply_prepacked<std::decay_t<decltype(*panels)>>(
           {{x, k}, {panels, 0}, {layer.bias, 0}, {y, n}, rows, n, k}, then);
     };
-    layer.storage == kBf16 ? by(static_cast<const Bf16*>(layer.weights))
+    layer.storage == kBf16 ? by(static_cast<const Paired*>(layer.weights))
                            : by(static_cast<const float*>(layer.weights));
   };
   auto add_and_norm = [&](const Layer& norm, const float* residual, float* y, float* to) {

@@ -126,5 +126,6 @@ PyMODINIT_FUNC INITIALIZER(MODULE)() {
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddIntConstant(module, "widest", widest())) Py_CLEAR(module);
   if (module && PyModule_AddIntConstant(module, "panel_columns", kTileColumns)) Py_CLEAR(module);
+  if (module && PyModule_AddIntConstant(module, "lanes", kLanes)) Py_CLEAR(module);
   return module;
 }

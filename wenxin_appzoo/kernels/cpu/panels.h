@@ -57,5 +57,5 @@ inline void panel_matmul(const float* a, const void* b, const float* addend, flo
       row += rows;
     }
   };
-  bf16 ? by(static_cast<const Bf16*>(b)) : by(static_cast<const float*>(b));
+  bf16 ? by(static_cast<const Paired*>(b)) : by(static_cast<const float*>(b));
 }

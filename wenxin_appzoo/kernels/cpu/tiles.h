@@ -1,6 +1,8 @@
 // The inner loop of every matrix product: a tile of the result, held in registers.
 #pragma once
 
+#include <type_traits>
+
 #include "vectors.h"
 
 constexpr int kTileRows = 6;
@@ -60,6 +62,24 @@ struct ProductOf {
 
 using Product = ProductOf<float>;
 
+// bf16 in a panel. Two vectors' values alternate, so a shift or a mask widens either.
+struct Paired {
+  uint16_t bits;
+};
+
+// Vector j of a tile's row of b.
+template <int Vectors, class Weight, class Place>
+Vec load_vector(const Weight* row, Place place, int j) {
+  if constexpr (std::is_same_v<Weight, Paired>) {
+    Index vector = Vectors == 1 ? place.at / kLanes : j;  // A whole tile is a whole panel.
+    Bits both;
+    std::memcpy(&both, row + vector / 2 * 2 * kLanes, sizeof both);
+    return (Vec)(vector % 2 ? both & 0xFFFF0000 : both << 16);
+  } else {
+    return place.load(row + j * kLanes);
+  }
+}
+
 struct Idle {
   void operator()() const {}
 };
@@ -77,7 +97,7 @@ void tile(const ProductOf<Weight>& t, Place place, OnTerm on_term = {}) {
 #pragma GCC unroll 4
   for (Index p = 0; p < t.k; p++, a += t.a.column, b += t.b.row) {
     Vec right[Vectors];
-    for (int j = 0; j < Vectors; j++) right[j] = place.load(b + j * kLanes);
+    for (int j = 0; j < Vectors; j++) right[j] = load_vector<Vectors>(b, place, j);
     for (int j = 0; Ahead && j < Vectors * kLanes; j += 64 / sizeof(Weight))
       __builtin_prefetch(b + t.k * t.b.row + place.at + j, 0, 2);
     on_term();
