@@ -148,8 +148,8 @@ def test_a_deepspeed_file_takes_auto_from_the_other_keys(said):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("stage=kto", "stage: KTO is not supported yet"),
-        ("stage=rm", "stage: reward models are not supported yet"),
+        ("stage=kto", "kto_tag"),
+        ("stage=rm", "must be true for the stages dpo and rm"),
         ("finetuning_type=freeze", "'freeze' is not one of: lora, full"),
         ("lora_rnak=4", "lora_rnak: unknown or unsupported key. Did you mean 'lora_rank'?"),
         ("template=glm4", "Remove the key to use the model's own chat template"),
@@ -158,7 +158,7 @@ def test_a_deepspeed_file_takes_auto_from_the_other_keys(said):
         ("dataset=hub", r"dataset_info.json:\d+: hub.hf_hub_url: datasets are not downloaded"),
         ("dataset=typo", "typo.colums: unknown or unsupported key. Did you mean 'columns'?"),
         ("dataset=kto", "kto.columns.kto_tag: would train on the bad replies"),
-        ("dataset=pairs", "pairs.ranking: must be true for stage dpo, and for no other"),
+        ("dataset=pairs", "pairs.ranking: must be true for the stages dpo and rm"),
         ("dataset=some,facts", "give num_samples to all of these datasets, or to none"),
         ("val_size=0.1 eval_dataset=zh", "val_size: set this or eval_dataset, not both"),
         ("eval_strategy=epoch", "there is nothing to evaluate. Set this, or val_size"),

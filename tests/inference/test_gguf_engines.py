@@ -7,7 +7,7 @@ import pytest
 
 import wenxin_appzoo as wenxin
 from tests.engines import FAMILIES, needs, ollama_in, with_template, write_family
-from tests.language import prompt_ids, write_language_tasks
+from tests.language import prompt_ids, write_language_tasks, write_rows
 from tests.support import read, write
 from tests.thinking import DATA, TEMPLATES, reply, user
 from wenxin_appzoo.checkpoints.saved import find_model
@@ -99,8 +99,8 @@ def test_a_row_with_a_word_that_only_llama_cpp_takes_for_special_passes(here):
     vocabulary = spec["model"]["vocab"]
     vocabulary["</s>"] = vocabulary.pop("".join(spec["model"]["merges"].pop()))
     write(model / "tokenizer.json", spec)
-    write("rows.json", [{"instruction": "Is <s>this</s> valid?", "output": "Yes."}])
-    found = read(wenxin.export(model, "out", "gguf", data="rows.json") / "llama_cpp_check.json")
+    write_rows("rows.jsonl", [{"instruction": "Is <s>this</s> valid?", "output": "Yes."}])
+    found = read(wenxin.export(model, "out", "gguf", data="rows.jsonl") / "llama_cpp_check.json")
     assert (found["result"], found["real_rows"]) == ("passed", 1)
     assert "reads </s> in a prompt" in str(found["notes"])
 

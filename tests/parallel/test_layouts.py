@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from tests.feedback import write_feedback_tasks
 from tests.language import write_decoder
 from tests.parallel.layouts import (
     BATCH_OF_64,
@@ -33,6 +34,13 @@ CORRECTED = [*ROUTER_LOSSES, "model.experts.correction_rate=0.01"]
 TOWER = ["model.freeze_vision_tower=false"]
 tied, moe = set_up, set_up_experts
 untied = partial(set_up, head=True, tie_word_embeddings=False, attention_bias=True)
+
+
+def judged(folder):
+    set_up(folder)
+    write_feedback_tasks(folder)
+
+
 images = write_picture_tasks  # Of rows with and without, so that a rank often has none.
 EMBEDDER = set_up_embedding, "embedding.json", BATCH_OF_64
 ON_A_DECODER = partial(set_up_embedding, write_model=write_decoder), *EMBEDDER[1:]
@@ -67,6 +75,7 @@ CASES = {
             (moe, "dpo.json", [*ROUTER_LOSSES, *LORA]),
             (images, "sft.json", TOWER),
             (images, "dpo.json", [*LORA, *RECOMPUTE]),
+            (judged, "reward.json", []),
             EMBEDDER,
         ],
     ),
@@ -76,6 +85,7 @@ CASES = {
             (untied, "sft.json", [*LORA, *RECOMPUTE]),
             (moe, "dpo.json", [*ROUTER_LOSSES, *LORA, *RECOMPUTE]),
             ON_A_DECODER,
+            (judged, "reward.json", LORA),
         ],
     ),
     "pp 2": (layout(pp_size=2), [(tied, "sft.json", [])]),
@@ -88,6 +98,7 @@ CASES = {
             (tied, "pretrain.json", SCRATCH),
             (moe, "sft.json", CORRECTED),
             (images, "sft.json", []),
+            (judged, "kto.json", LORA),
             (images, "sft.json", TOWER),
         ],
     ),

@@ -19,18 +19,16 @@ from tests.llamafactory import chat, command, with_chatml_tokens, write_qwen3
 from tests.pictures import BAIDU_LAYOUT, COLOURS, erniekit_row, layout, saved, shape
 from tests.servers import ask, started
 from tests.support import curve, read, shared, write
-from wenxin_appzoo.cli import main
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 FACTORY_TRAINING = [
-    *(f"train_lora/qwen3_lora_{name}" for name in ("sft", "sft_ds3", "dpo", "pretrain")),
+    *(
+        f"train_lora/qwen3_lora_{name}"
+        for name in ("sft", "sft_ds3", "dpo", "kto", "reward", "pretrain")
+    ),
     *("train_full/qwen3_full_sft", "train_qlora/qwen3_lora_sft_otfq"),
 ]
-FACTORY_REFUSED = {
-    "train_lora/qwen3_lora_kto": "stage: KTO is not supported yet",
-    "train_lora/qwen3_lora_reward": "stage: reward models are not supported yet",
-}
 MERGE, CHAT = "merge_lora/qwen3_lora_sft", "inference/qwen3_lora_sft"
 
 ERNIE_TRAINING = [
@@ -74,7 +72,7 @@ def ernie(name):
 
 def test_no_file_is_left_out():
     tested = {
-        *map(factory, [*FACTORY_TRAINING, *FACTORY_REFUSED, MERGE, CHAT]),
+        *map(factory, [*FACTORY_TRAINING, MERGE, CHAT]),
         *map(ernie, [*ERNIE_TRAINING, *ERNIE_CHAT, VL_LORA, VL_EXPORT, EVAL]),
     }
     folders = map(shared, ("compat/llamafactory", "compat/erniekit"))
@@ -105,12 +103,7 @@ def train_factory(capsys, name, model):
 def test_llama_factory_trains(name, qwen3, capsys):
     folder = train_factory(capsys, name, qwen3)
     assert "dpo" not in name or curve(folder)[0] == pytest.approx(math.log(2), abs=1e-3)
-
-
-@pytest.mark.parametrize(("name", "message"), FACTORY_REFUSED.items())
-def test_llama_factory_is_refused(name, message, qwen3, capsys):
-    assert main(["train", str(factory(name)), qwen3]) == 2
-    assert message in capsys.readouterr().err
+    assert "kto" not in name or curve(folder)[0] == pytest.approx(0.5, abs=1e-3)
 
 
 def test_llama_factory_merges_and_chats_as_transformers_does(qwen3, capsys, monkeypatch):

@@ -277,6 +277,66 @@ def test_dpo_against_trl(oracle, loss_type, adapter):
     assert_same_gradients(ours, trainer.model)
 
 
+@pytest.mark.parametrize("adapter", ["full", "lora"])
+def test_kto_against_trl(oracle, adapter):
+    rows = [
+        {"prompt": chat(p[:40]), "completion": chat("", p[::-3])[1:], "label": i % 3 > 0}
+        for i, p in enumerate(PROMPTS[:6])
+    ]
+    weights = {"beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.6}
+    paddle.seed(0)
+    shuffled = list(datasets.Dataset.from_list(rows).shuffle(seed=0))  # As `trl` will.
+    ours, batch = prepared("Kto", shuffled, lora=ADAPTERS[adapter][0], **weights)
+    batch = batch.with_column("reference", ours.run(batch).numpy())
+    reference = their_model("theirs") if adapter == "full" else None
+    arguments = trl.KTOConfig(per_device_train_batch_size=6, seed=0, **weights, **TRL)
+    trainer = their_trainer(
+        trl.KTOTrainer, arguments, oracle, rows, ADAPTERS[adapter][1], ref_model=reference
+    )
+    move_both(ours, trainer.model)
+    assert our_loss(ours, batch) == pytest.approx(their_loss(trainer), rel=1e-4)
+    assert_same_gradients(ours, trainer.model)
+    kl = ours.metrics(ours.observe(ours.run(batch), batch))["kl"]
+    assert kl == pytest.approx(trainer._metrics["train"]["kl"][-1], abs=1e-3)
+    assert (kl > 0) == (adapter == "lora")  # So both sides of its clamp are tested.
+
+
+def test_a_reward_model_against_trl_and_its_export_in_transformers(here):
+    save_oracle("qwen2")
+    oracle = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "theirs", num_labels=1, dtype=torch.float32
+    )
+    oracle.config.pad_token_id = 1  # Only now, or that token's embedding would not learn.
+    oracle.save_pretrained("theirs")
+    rows = [
+        {
+            "prompt": chat(p[:40]),
+            "chosen": chat("", p[:9] + "!")[1:],
+            "rejected": chat("", p[: i * 3] + "?")[1:],
+            "margin": i / 4,
+        }
+        for i, p in enumerate(PROMPTS[:6])
+    ]
+    ours, batch = prepared("Reward", rows, center_rewards_coefficient=0.3)
+    arguments = trl.RewardConfig(center_rewards_coefficient=0.3, **TRL)
+    trainer = their_trainer(trl.RewardTrainer, arguments, oracle, rows, None)
+    assert our_loss(ours, batch) == pytest.approx(their_loss(trainer), rel=1e-5)
+    assert_same_gradients(ours, trainer.model)
+
+    chats = [row["prompt"] + row["chosen"] for row in rows]
+    config = {"dataset_reader": {"train_reader": {"config": {"data_path": "rows.jsonl"}}}}
+    wenxin.train(config, ["model.type=Reward", "model.pretrained=theirs", "model.lora={}"])
+    for folder in ("theirs", "output/save_inference_model/inference_step_1"):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        expected = [
+            model(**tokenizer.apply_chat_template(it, return_tensors="pt")).logits.item()
+            for it in chats
+        ]
+        found = [row["score"] for row in wenxin.load(folder).predict(chats)]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_16_bit_export_opens_in_transformers_and_peft(oracle, dtype):
     data = {"data_path": write("rows.jsonl", json.dumps({"messages": chat("Hi!", "Hello.")}))}

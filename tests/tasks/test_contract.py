@@ -81,14 +81,15 @@ def test_a_model_goes_from_its_example_to_a_server(here, monkeypatch, capsys, ti
     texts = [f"{text}[MASK]" for text in TEXTS] if kind == "MaskedLM" else TEXTS
     assert_infers_in_parts(texts, eager.reader.text_count, network == "decoder")
     with started("serve", "export", "thread_num=1") as server:
-        if network == "decoder":
+        if MODELS.options_of(kind).generates:
             assert_generates_alike(eager, graph, server)
         else:
             assert_predicts_alike(texts, eager, graph, server)
 
 
-def assert_infers_in_parts(texts, count, generates):
-    keys = ["prompt"] if generates else ["text_a", "text_b"] if count == 2 else ["text"]
+def assert_infers_in_parts(texts, count, chats):
+    keys = (["prompt", "completion"] if chats else ["text_a", "text_b"])[: count or 1]
+    keys, generates = ["text"] if keys == ["text_a"] else keys, keys == ["prompt"]
     write_rows("new.jsonl", [dict.fromkeys(keys, text) for text in texts * 2])
     inference = {"inference_model_path": "export", "output_path": "out.txt", "thread_num": 1}
     config = {

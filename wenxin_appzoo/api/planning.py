@@ -21,6 +21,7 @@ from wenxin_appzoo.reports.memory.workload import FP32, GB, Kernels, Setup, Work
 
 _MOST_DEVICES = 1 << 20
 _SEQUENCES = {"DpoReader": 2, "TowerReader": 2, "RankingReader": 3, "EmbeddingReader": 2}
+_SEQUENCES |= {"RewardReader": 2, "KtoReader": 2}
 _ACCELERATORS = ("gpu", "xpu", "npu")
 
 

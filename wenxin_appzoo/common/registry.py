@@ -184,6 +184,8 @@ READERS = Registry(
     MaskingReader=_built_in("data.masking.reader", "MaskingReader", home="data.masking.options"),
     SftReader=_built_in("data.conversations.readers", "SftReader"),
     DpoReader=_built_in("data.conversations.readers", "DpoReader"),
+    RewardReader=_built_in("data.conversations.feedback", "RewardReader", "SftReader"),
+    KtoReader=_built_in("data.conversations.feedback", "KtoReader", "SftReader"),
     PretrainReader=_built_in("data.corpora.reader", "PretrainReader"),
 )
 FIELDS = Registry(
@@ -218,6 +220,8 @@ MODELS = Registry(
     MaskedLM=_built_in("models.masked_lm", "MaskedLM", home=_ENCODER_TASKS),
     Sft=_built_in("models.language", "Sft"),
     Dpo=_built_in("models.dpo", "Dpo"),
+    Reward=_built_in("models.reward", "Reward", home="models.feedback_options"),
+    Kto=_built_in("models.kto", "Kto", home="models.feedback_options"),
     Pretrain=_built_in("models.language", "Pretrain"),
 )
 NETWORKS = Registry("Network", default="bert", package="wenxin_appzoo.networks.families")

@@ -26,7 +26,7 @@ class LanguageModel(Model):
 
     inference_type = "GenerationInference"
     export_format = "huggingface"
-    report_sections = ("replies",)
+    report_sections: ClassVar[tuple[str, ...]] = ("replies",)
 
     @property
     def generates(self) -> bool:

@@ -10,6 +10,7 @@ from wenxin_appzoo.data.retrieval.rows import is_scored
 from wenxin_appzoo.evaluation import retrieval
 from wenxin_appzoo.models import encoder_options
 from wenxin_appzoo.models import options as built_in
+from wenxin_appzoo.models.feedback_options import KtoOptions
 from wenxin_appzoo.models.probabilities import CALIBRATION_SCORES
 from wenxin_appzoo.models.retrieval.options import RetrievalOptions
 from wenxin_appzoo.networks.base import Network
@@ -87,3 +88,8 @@ def _(options: built_in.LanguageOptions, labels: Labels, dev: Examples) -> list[
 def _(options: built_in.DpoOptions, labels: Labels, dev: Examples) -> list[str]:
     terms = ["preference_loss", "sft_loss"] if options.sft_weight else []
     return [*terms, "reward_chosen", "reward_rejected", "reward_margin", "acc"]
+
+
+@_own.register
+def _(options: KtoOptions, labels: Labels, dev: Examples) -> list[str]:
+    return ["reward_chosen", "reward_rejected", "reward_margin", "kl"]

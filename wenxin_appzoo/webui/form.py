@@ -174,6 +174,8 @@ def _task_names(t: Translate) -> dict[str, str]:
         "MaskedLM": t("Masked language modeling"),
         "Sft": t("Chat (SFT)"),
         "Dpo": t("Preferences (DPO)"),
+        "Reward": t("Preferences: reward model"),
+        "Kto": t("Good and bad replies (KTO)"),
         "Pretrain": t("Pretraining"),
     }
 

@@ -46,7 +46,7 @@ EXAMPLES = {
         "question_answering": {"QuestionAnswering": "passages"},
         "masked_lm": {"MaskedLM": "domain"},
         "sft": {"Sft": "sft"},
-        "dpo": {"Dpo": "dpo"},
+        "dpo": {"Dpo": "dpo", "Reward": "reward", "Kto": "kto"},
         "pretraining": {"Pretrain": "continue_on_text"},
     }.items()
     for model, name in names.items()

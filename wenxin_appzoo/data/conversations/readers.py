@@ -112,16 +112,15 @@ class ConversationReader(Reader):
             return self._image_field.parse(ImageCell(source, _folder(record)), own)
 
         if self.predicting:
-            prompt = read_conversation(values, reading)
+            row = self.to_predict(values, reading, assets.template, assets.max_positions, opened)
             self.report.note_unused(reading.unused)
-            row = self._prompt(prompt, assets.template, assets.max_positions, opened)
             return _with_ref_columns(row, assets)
         limit = min(self.config.row_limit, assets.max_positions)
         row, truncated = self.row(values, reading, assets.template, limit, opened)
         self.report.note_unused(reading.unused)
         row = _with_ref_columns(row, assets)
         row = self.apply_overflow(row, truncated, limit)
-        if assets.end_target is not None:
+        if assets.end_target is not None and "targets" in row:
             ends = assets.template.end_ids
             row["targets"] = [assets.end_target if t in ends else t for t in row["targets"]]
         return {**row, "source": record.source} if self.config.weights() else row
@@ -166,21 +165,23 @@ class ConversationReader(Reader):
     def _conversation(self, record: Record) -> Conversation:
         return read_conversation(record.values, self._files[record.source].reading())
 
-    def _prompt(
-        self, prompt: Conversation, template: ChatTemplate, max_positions: int, opened: Open
+    def to_predict(
+        self, values: Json, reading: Reading, template: ChatTemplate, positions: int, opened: Open
     ) -> Row:
+        """A prompt, for a model that has so many positions."""
+        prompt = read_conversation(values, reading)
         while prompt.turns[-1].role == "assistant":
             prompt = prompt.until(-1)
-        _expect_text(prompt.turns)
+        expect_text(prompt.turns)
         prompt = prompt.with_images(opened)
         ids = template.encode_prompt(prompt)
-        limit = min(self.config.max_seq_len or max_positions, max_positions)
+        limit = min(self.config.max_seq_len or positions, positions)
         if len(ids) >= limit:
             raise ValueError(
                 f"the prompt takes {len(ids)} tokens, which leaves no room for a reply within "
                 f"{limit}; shorten it"
                 + ", or lower max_pixels" * bool(prompt.images)
-                + ", or raise max_seq_len" * (limit < max_positions)
+                + ", or raise max_seq_len" * (limit < positions)
             )
         tools = np.frombuffer(json.dumps(prompt.tools, default=str).encode(), np.uint8)
         return {"input_ids": ids, "images": prompt.images, "tools": tools}
@@ -195,7 +196,7 @@ class SftReader(ConversationReader):
         conversation = read_example(values, reading)
         if not any(turn.role == "assistant" for turn in conversation.turns):
             raise ValueError("there is no reply; give one as 'output', 'tgt' or an assistant turn")
-        _expect_text(conversation.turns)
+        expect_text(conversation.turns)
         return sft_row(template, conversation.with_images(opened), limit, self.config)
 
 
@@ -207,7 +208,7 @@ class DpoReader(ConversationReader):
         self, values: Json, reading: Reading, template: ChatTemplate, limit: int, opened: Open
     ) -> Fitted:
         prompt, chosen, rejected = read_pair(values, reading)
-        _expect_text([*prompt.turns, *chosen, *rejected])
+        expect_text([*prompt.turns, *chosen, *rejected])
         prompt = prompt.with_images(opened)
         row, truncated = dpo_row(template, prompt, (chosen, rejected), limit, self.config)
         if self.options.config.mask_out_eos_token:
@@ -234,7 +235,7 @@ def _last_question(values: Json, reading: Reading) -> list[str]:
     return asked[-1:]
 
 
-def _expect_text(turns: Sequence[Turn]) -> None:
+def expect_text(turns: Sequence[Turn]) -> None:
     for turn in turns:
         if turn.blank and turn.role != "tool":
             raise ValueError(f"a turn of the {turn.role} is empty; fill it in, or remove it")

@@ -130,6 +130,11 @@ class ChatTemplate:
             )
         return self._sequences(conversation, prompt=False)
 
+    def encode_whole(self, conversation: Conversation) -> list[int]:
+        """All that it writes, with whatever follows the last end token."""
+        text = self.text.whole(conversation)
+        return self._ids(text, 0, len(text), {})
+
     def rough_length(self, conversation: Conversation) -> int:
         """Of the last reply's sequence, without images. It takes one pass of the template."""
         _, text = self.text.exchange(conversation)

@@ -58,6 +58,9 @@ class TemplateText:
         """The conversation, and the opening of a reply to it. `check` that nothing is left out."""
         return self._render([(conversation, True)], conversation if check else None)[0]
 
+    def whole(self, conversation: Conversation) -> str:
+        return self._render([(conversation, False)], conversation)[0]
+
     def exchange(self, conversation: Conversation, check: bool = False) -> tuple[str, str]:
         """The prompt for the reply that closes a conversation, and all through that reply's end."""
         cases = [(conversation.until(-1), True), (conversation, False)]

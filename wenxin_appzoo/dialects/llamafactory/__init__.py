@@ -14,13 +14,7 @@ from wenxin_appzoo.dialects.verbs import Run
 __all__ = ["KEYS", "MARKERS", "translate"]
 
 MARKERS = frozenset({"finetuning_type", "adapter_name_or_path", "cutoff_len", "export_dir"})
-_STAGES = {"sft": "Sft", "dpo": "Dpo", "pt": "Pretrain"}
-_OTHER_STAGES = {
-    "kto": "KTO is not supported yet. Pair each good reply with a bad one, and use stage dpo; or "
-    "keep the good replies, and use stage sft.",
-    "rm": "reward models are not supported yet. The same pairs train a policy with stage dpo.",
-    "ppo": "PPO is not supported. Train on preference pairs, with stage dpo.",
-}
+_STAGES = {"sft": "Sft", "dpo": "Dpo", "kto": "Kto", "rm": "Reward", "pt": "Pretrain"}
 
 
 def translate(config: Block, run: Run, findings: Findings) -> None:
@@ -28,8 +22,8 @@ def translate(config: Block, run: Run, findings: Findings) -> None:
     keys = open_keys(config, findings)
     for section in ("dataset_reader", "model"):  # `wenxin translate` prints them in this order.
         config.open(section)
-    if why := _OTHER_STAGES.get(str(keys.block.get("stage")).lower()):
-        keys.refuse("stage", why)
+    if str(keys.block.get("stage")).lower() == "ppo":
+        keys.refuse("stage", "PPO is not supported. Train on preference pairs, with stage dpo.")
         findings.raise_errors()
     stage = keys.choose("stage", _STAGES, "sft")
     phases = translate_trainer(keys, config, run.only_evaluates)

@@ -10,6 +10,7 @@ LORA_KEYS = """lora_rank lora_alpha lora_dropout lora_target additional_target u
     loraplus_lr_ratio create_new_adapter"""
 DPO_KEYS = "pref_loss pref_beta pref_ftx dpo_label_smoothing simpo_gamma"
 CHAT_KEYS = "template default_system enable_thinking preserve_thinking tool_format"
+KTO_KEYS = {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight"}
 QUANTIZATION_KEYS = "quantization_bit quantization_method quantization_type"
 
 # Each has a rule under some verb.
@@ -132,7 +133,7 @@ _NO_EFFECT = {
     "the embeddings have no adapters": "loraplus_lr_embedding",
     "it belongs to a method that is not in use": """freeze_trainable_layers freeze_extra_modules
         freeze_trainable_modules module_dropout oft_rank oft_block_size oft_target pissa_iter
-        kto_chosen_weight kto_rejected_weight ppo_buffer_size ppo_epochs ppo_score_norm ppo_target
+        ppo_buffer_size ppo_epochs ppo_score_norm ppo_target
         ppo_whiten_rewards ref_model_adapters ref_model_quantization_bit reward_model
         reward_model_adapters reward_model_quantization_bit reward_model_type asft_alpha eaft_alpha
         galore_target galore_rank galore_update_interval galore_scale galore_proj_type
@@ -144,7 +145,7 @@ _NO_EFFECT = {
         export_quantization_maxlen kt_expert_checkpoint_path kt_use_lora_experts kt_lora_expert_num
         kt_lora_expert_intermediate_size""",
 }
-_WITH_RULES = (*_RULED.split(), *FIXED, *FIXED_FOR_TRAINING)
+_WITH_RULES = (*_RULED.split(), *KTO_KEYS, *FIXED, *FIXED_FOR_TRAINING)
 KEYS = frozenset([*_WITH_RULES, *" ".join(_NO_EFFECT.values()).split()])
 
 

@@ -21,8 +21,8 @@ _PAIR = ("chosen", "rejected")
 _UNSUPPORTED = {
     "videos": "video is not read. Use a dataset of text or images.",
     "audios": "audio is not read. Use a dataset of text or images.",
-    "kto_tag": "would train on the bad replies too. Keep only the good ones, and remove this key.",
 }
+_RANKING_STAGES = ("Dpo", "Reward")
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Datasets:
         entry.ignore(("subset", "folder"), "file_name names the files")
         entry.only("split", "train", "give that split's files an entry of their own.")
         entry.take("file_sha1", str)  # Older files have it, and LLaMA-Factory no longer reads it.
-        if entry.take("ranking", bool, False) != (self._stage == "Dpo"):
-            entry.refuse("ranking", "must be true for stage dpo, and for no other stage.")
+        if entry.take("ranking", bool, False) != (self._stage in _RANKING_STAGES):
+            entry.refuse("ranking", "must be true for the stages dpo and rm, and for no other.")
         layout = entry.choose("formatting", _LAYOUTS, "alpaca")
         columns = self._columns(entry, layout)
         if self._stage != "Pretrain":
@@ -92,9 +92,14 @@ class Datasets:
         stated, columns = entry.section("columns"), Block(entry.block.where("columns"))
         if self._stage == "Pretrain":
             usual = {"prompt": "instruction"}
-        elif self._stage == "Dpo" and "chosen" in stated.block:
+        elif self._stage in _RANKING_STAGES and "chosen" in stated.block:
             usual |= {name: name for name in _PAIR}
             usual.pop("response", None)
+        if self._stage == "Kto":
+            stated.require("kto_tag")
+            usual["kto_tag"] = None
+        elif stated.take("kto_tag", str | None):
+            stated.refuse("kto_tag", "would train on the bad replies too. Use stage kto.")
         for name, key in usual.items():
             key = stated.take(name, str | None, key)
             # A null goes by the file's own name for the column.

@@ -60,7 +60,10 @@ def _model(keys: Keys) -> str:
     saved = ("finetuning_type", "add_tokens", "add_special_tokens")
     keys.ignore(saved, "the saved model and its adapters describe themselves")
     if (stage := keys.take("stage", str)) == "rm":
-        keys.refuse("stage", "reward models are not supported yet. Name a language model.")
+        keys.refuse(
+            "stage",
+            "a reward model does not chat. Use `wenxin export` or `wenxin serve` on its folder.",
+        )
     elif stage:
         keys.no_effect("stage", "every stage gives a language model")
     return model_name(keys)[0]

@@ -8,6 +8,7 @@ from wenxin_appzoo.dialects.keys import IMPLIED, Keys
 from wenxin_appzoo.dialects.llamafactory.catalog import (
     DPO_KEYS,
     FIXED_FOR_TRAINING,
+    KTO_KEYS,
     LORA_KEYS,
     QUANTIZATION_KEYS,
 )
@@ -72,17 +73,27 @@ def translate_model(keys: Keys, stage: str, trains: bool, config: Block) -> None
         keys.give("quantization_bit", model.open("quantization"), "type", kind)
     if tokens := items(keys, "add_tokens") + items(keys, "add_special_tokens"):
         keys.give("add_tokens", model, "add_tokens", tokens)
+    if stage == "Reward":
+        keys.ignore(("freeze_vision_tower", "moe_aux_loss_coef"), "stage rm does not read it")
+    else:
+        _vision_and_experts(keys, model)
+    if stage == "Dpo":
+        _preferences(keys, model)
+    elif stage == "Kto":
+        _kto(keys, model)
+    keys.ignore(DPO_KEYS.split(), "only stage dpo reads it")
+    keys.ignore(KTO_KEYS, "only stage kto reads it")
+    _optimizer(keys, model.open("optimization"))
+    for key, (value, message) in FIXED_FOR_TRAINING.items():
+        keys.only(key, value, message)
+
+
+def _vision_and_experts(keys: Keys, model: Block) -> None:
     keys.move("freeze_vision_tower", model, "freeze_vision_tower")
     if "moe_aux_loss_coef" in keys.block:
         keys.move("moe_aux_loss_coef", model.open("experts"), "balance_loss")
     elif "experts" not in model:
         model.put("experts", adopt({"balance_loss": 0.0}, IMPLIED), IMPLIED)
-    if stage == "Dpo":
-        _preferences(keys, model)
-    keys.ignore(DPO_KEYS.split(), "only stage dpo reads it")
-    _optimizer(keys, model.open("optimization"))
-    for key, (value, message) in FIXED_FOR_TRAINING.items():
-        keys.only(key, value, message)
 
 
 def _weights(keys: Keys, config: Block, *, adapts: bool, trains: bool) -> bool:
@@ -129,6 +140,15 @@ def _preferences(keys: Keys, model: Block) -> None:
     if loss == "orpo":
         keys.only("pref_ftx", 0, "orpo has the SFT loss already. Lower pref_beta instead.")
     keys.move("pref_ftx", model, "sft_loss_ratio")
+
+
+def _kto(keys: Keys, model: Block) -> None:
+    keys.move("pref_beta", model, "beta", 0.1)
+    for theirs, ours in KTO_KEYS.items():
+        keys.move(theirs, model, ours)
+    keys.only(
+        "pref_ftx", 0, "KTO has no SFT loss. Train on the good replies first, with stage sft."
+    )
 
 
 def _optimizer(keys: Keys, optimization: Block) -> None:

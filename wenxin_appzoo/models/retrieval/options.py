@@ -177,6 +177,8 @@ class RerankerOptions(RetrievalOptions):
         if regresses and "sentence_transformers" not in stated:
             return None
         if not saved.network.suits(cls):
+            if "sentence_transformers" not in stated:  # A reward model.
+                return None
             raise UserError(
                 f"{saved.folder} is a reranker on a {saved.network.kind}: not supported."
             )
