@@ -1,12 +1,18 @@
 """Reward models and KTO. tests/parity holds their losses and gradients to `trl`'s."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import wenxin_appzoo as wenxin
 from tests.feedback import JUDGED, write_feedback_tasks
+from tests.language import write_decoder
 from tests.thinking import DATA, loaded
 from wenxin_appzoo.api import check
+from wenxin_appzoo.cli import main
 from wenxin_appzoo.common.errors import UserError
+
+TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +30,26 @@ def test_a_reward_model_learns_to_prefer_and_scores_any_form_of_a_chat():
     for item, message in (("sky", "no reply to score"), ({"prompt": "a", "chosen": "b"}, "a pair")):
         with pytest.raises(UserError, match=message):
             wenxin.load("run").predict([item])
+
+
+def test_a_reward_model_starts_from_an_adapter_with_an_lm_head_that_it_lacks(here, said, capsys):
+    base = write_decoder(here / "untied", head=True, tie_word_embeddings=False)
+    wenxin.train(
+        "sft.json", [f"model.pretrained={base}", "model.lora={}", "trainer.output_path=sft"]
+    )
+    wenxin.train("reward.json", ["model.pretrained=sft", "model.lora={}", f"{DATA}.epoch=4"])
+    [row] = wenxin.load("run").predict([("a", "b" * 200)])
+    assert np.isfinite(row["score"]) and "cut to 96 tokens" in said()
+    assert (
+        main(["quantize", "run", "--method", "wint8", "--data", "reward.jsonl", "--to", "q"]) == 0
+    )
+    assert '"acc"' in capsys.readouterr().out
+    weights = load_file(base / "model.safetensors")
+    save_file(
+        weights | {"lm_head.weight": 2 * weights["lm_head.weight"]}, base / "model.safetensors"
+    )
+    with pytest.raises(UserError, match="trained on other weights"):
+        wenxin.load("run")
 
 
 def test_a_long_pair_loses_its_oldest_exchanges_and_then_its_tails():
@@ -63,9 +89,7 @@ def test_labels_are_read_as_people_write_them_and_checked(said):
     rows = [{"问题": "q", "答案": "a", "Label": label} for label in labels]
     assert loaded(rows, task="kto")[0]["desirable"].tolist() == [1] * 5 + [0] * 3
     report = check("kto.json", ["model.desirable_weight=2"])
-    assert "good 5 (62.5%), bad 3" in report.replace(
-        "bad 3 (37.5%), good 5 (62.5%)", "good 5 (62.5%), bad 3"
-    )
+    assert "good 5 (62.5%)" in report and "bad 3 (37.5%)" in report
     assert "Conflicting labels" in report and "undesirable_weight to about 3.3" in said()
 
 
@@ -74,6 +98,7 @@ def test_labels_are_read_as_people_write_them_and_checked(said):
     [
         ("kto", {"prompt": "q", "completion": "a"}, "no 'label'"),
         ("kto", {"prompt": "q", "completion": "a", "label": 3}, "the label is 3"),
+        ("kto", {"messages": [*TURNS, TURNS[0], TURNS[1] | {"weight": 0}], "label": 1}, "masked"),
         ("kto", {"prompt": "q", "chosen": "a", "rejected": "b"}, "train a Dpo"),
         ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "margin": "x"}, "margin is 'x'"),
         ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "margin": 1e99}, "margin is"),

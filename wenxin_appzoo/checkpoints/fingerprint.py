@@ -31,6 +31,10 @@ class Fingerprint:
         for name, tensor in state.items():
             set_source(tensor, partial(_sampled, stored_source_of(tensor), self._levels[-1], name))
 
+    def add_unread(self, name: str, source: Source) -> None:
+        """To the last level, a tensor that this model has no place for."""
+        _sampled(source, self._levels[-1], name)
+
     def read_rest(self, among: Container[str] | None = None) -> None:
         """For a model that is not filled, or for tensors that are about to get other sources."""
         for samples, sources in zip(self._levels, self._sources, strict=True):

@@ -26,7 +26,7 @@ class Reward(Model):
 
     Options = RewardOptions
     inference_type = Options.inference_type
-    export_format = "huggingface"
+    export_format, best_metric = "huggingface", "acc"
     report_sections = ()
 
     def __init__(self, options: RewardOptions, config: DecoderNetwork, assets: Assets) -> None:

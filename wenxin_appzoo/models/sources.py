@@ -21,7 +21,7 @@ from wenxin_appzoo.models.embeddings import fit_vocabulary
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.model_options import saved_adapter
 from wenxin_appzoo.networks.base import Network
-from wenxin_appzoo.networks.decoder import EMBEDDING
+from wenxin_appzoo.networks.decoder import EMBEDDING, HEAD
 from wenxin_appzoo.networks.vocabulary import Vocabulary
 from wenxin_appzoo.quantization.layers import round_sources
 from wenxin_appzoo.quantization.options import Quantization
@@ -102,6 +102,11 @@ class Sources:
         base = saved.on if isinstance(saved, PeftAdapter) else find_base(saved)
         self.read(base, below := vocabulary.of_base(saved.base), new_head=True)
         if "fingerprint" in saved.base:
+            had_head = saved.network.output_weight and not (below.tied or base.base)
+            if had_head and HEAD in base.network.params and not self._model.config.output_weight:
+                namings = () if base.has_our_names else base.network.namings
+                place = base.network.params[HEAD].shape, base.tensors(), namings, base.folder
+                self._fingerprint.add_unread(HEAD, partial(read_tensor, HEAD, *place))
             self._fingerprint.expect(
                 saved.base["fingerprint"],
                 f"{saved.folder} holds an adapter that was trained on other weights than those now "

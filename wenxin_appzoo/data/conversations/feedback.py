@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.formats import is_pair, read_example, read_pair
 from wenxin_appzoo.data.conversations.keys import Json, Reading, flag_of, plain
@@ -65,6 +66,8 @@ class RewardReader(ConversationReader):
                 "there is no reply to score; give one as 'output' or an assistant turn"
             )
         [ids], truncated = _sequences(template, whole.until(-1), [whole.turns[-1:]], limit)
+        if truncated and not self.report.truncated:
+            log.warning(f"A conversation is cut to {limit} tokens, so its score misses a part.")
         return self.apply_overflow({"input_ids": ids, "images": []}, truncated, limit)
 
 
@@ -82,6 +85,8 @@ class KtoReader(ConversationReader):
         whole, desirable = read_example(values, reading), _verdict(label)
         if whole.turns[-1].role != "assistant":
             raise ValueError("there is no reply; give one as 'completion' or an assistant turn")
+        if not whole.turns[-1].learned:
+            raise ValueError("the last reply is masked, but the label is for it; remove its weight")
         expect_text(whole.turns)
         config = replace(self.config, mask_history=True, train_on_prompt=False)
         row, truncated = sft_row(template, whole.with_images(opened), limit, config)

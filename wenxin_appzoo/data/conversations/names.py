@@ -32,7 +32,7 @@ _USUAL_NAMES = {name: usual for usual, others in _OTHER_NAMES.items() for name i
 _PARTS = (
     *(*DIALOGUE_KEYS, *PROMPT_KEYS, *REPLY_KEYS, *REASONING_KEYS, *MEDIA_KEYS),
     *("tgt", "label", "is_system", "system", "history", "tools", "functions"),
-    *("chosen", "rejected", "sort"),
+    *("chosen", "rejected", "sort", "margin"),
 )
 KNOWN_KEYS = {*_PARTS, *_USUAL_NAMES}
 

@@ -85,6 +85,6 @@ def saved_scores(
         raise UserError(
             f"{checkpoint} holds no reference scores for this {phase} data, and they cannot be "
             "computed from trained weights. Name the checkpoint of a run that had the same "
-            f"{phase}_reader, or set model.reference_free."
+            f"{phase}_reader, or for a Dpo set model.reference_free."
         )
     return saved[key]
