@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from wenxin_appzoo.data.examples import Examples
     from wenxin_appzoo.data.fields import Field
     from wenxin_appzoo.data.reader import Reader, Record
+    from wenxin_appzoo.evaluation.completion import Completion
+    from wenxin_appzoo.evaluation.scorer import Scorer
     from wenxin_appzoo.inference.inference import Inference
     from wenxin_appzoo.models.model import Model
     from wenxin_appzoo.models.model_options import Inputs
@@ -63,6 +65,8 @@ _NAMES = {
     "data.examples": "Examples",
     "data.fields": "Field",
     "data.reader": "Reader Record",
+    "evaluation.completion": "Completion",
+    "evaluation.scorer": "Scorer",
     "networks.base": "Network Step",
     "networks.decoder": "DecoderNetwork",
     "networks.encoder": "EncoderNetwork",

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wenxin_appzoo.data.tokenizers import read_tokenizer
+from wenxin_appzoo.evaluation.overlap import text_scores
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
-from wenxin_appzoo.inference.generation.scores import text_scores
 
 CORPUS = ["the cat sat on the mat.", "你好 the hat", "a rat and a bat"]
 TEXTS = [" the  cat\n sat ", "𠮷野家的鱻好吃", "a 🦄👩‍👩‍👧 é b", "你\ufffd好\ufffd", "龘" * 40]

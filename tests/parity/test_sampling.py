@@ -11,9 +11,9 @@ import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
+from wenxin_appzoo.evaluation.overlap import text_scores
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.sampling import Sampler
-from wenxin_appzoo.inference.generation.scores import text_scores
 
 VOCABULARY = 5000
 ROUGES = ["rouge1", "rouge2", "rougeL"]
@@ -62,7 +62,7 @@ def test_probabilities_at_each_step(temperature, top_k, top_p, penalty):
     ids=["English", "Chinese"],
 )
 def test_scores(monkeypatch, words, joiner, bleu_tokenizer, rouge_tokenizer):
-    monkeypatch.setattr("wenxin_appzoo.inference.generation.scores._ROWS", 7)
+    monkeypatch.setattr("wenxin_appzoo.evaluation.overlap._ROWS", 7)
     rng = random.Random(0)
     texts = [joiner.join(rng.choices(words, k=rng.randint(5, 90))) for _ in range(80)]
     outputs, references = texts[:40], texts[40:]

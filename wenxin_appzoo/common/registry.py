@@ -113,7 +113,7 @@ def register(target: Any, *others: str) -> Any:
         if not (isinstance(cls, type) and issubclass(cls, Registrable)):
             raise UserError(
                 f"Cannot register {cls!r}: derive it from Reader, Field, Network, Model, Adapter, "
-                "Trainer, Callback or Inference."
+                "Trainer, Callback, Scorer or Inference."
             )
         if hasattr(cls, "Options") and "__dataclass_fields__" not in vars(cls.Options):
             raise UserError(
@@ -186,6 +186,7 @@ READERS = Registry(
     DpoReader=_built_in("data.conversations.readers", "DpoReader"),
     RewardReader=_built_in("data.conversations.feedback", "RewardReader", "SftReader"),
     KtoReader=_built_in("data.conversations.feedback", "KtoReader", "SftReader"),
+    GrpoReader=_built_in("data.conversations.readers", "GrpoReader", "SftReader"),
     PretrainReader=_built_in("data.corpora.reader", "PretrainReader"),
 )
 FIELDS = Registry(
@@ -245,6 +246,7 @@ CALLBACKS = Registry(
     Wandb=_built_in("training.callbacks.trackers", "Wandb", "Callback"),
     Mlflow=_built_in("training.callbacks.trackers", "Mlflow", "Callback"),
 )
+SCORERS = Registry("Scorer", default="Regex", package="wenxin_appzoo.evaluation.scorers")
 TRAINERS = Registry("Trainer", default="Trainer", Trainer=_built_in("training.trainer", "Trainer"))
 INFERENCES = Registry(
     "Inference",

@@ -20,10 +20,10 @@ from wenxin_appzoo.common.spool import append_to, unnamed_file
 MOST_SEQUENCES = 8  # In one row, unless its Reader says otherwise.
 _INDEX = "columns.json"
 # Column names are part of the fingerprint, so a rename would stop saved runs from resuming.
-_BYTES = ("pixels", "pictures", "picture_sources", "tools")
+_BYTES = ("pixels", "pictures", "picture_sources", "tools", "record_json", "record_place")
 _NARROW = {"token_type_ids": np.int8, **dict.fromkeys(_BYTES, np.uint8)}
 # A folder of images may move, and the rows of runs saved by the last release have no branches.
-_NOT_CONTENT = {"picture_sources", "branches"}
+_NOT_CONTENT = {"picture_sources", "branches", "record_place"}
 _LONG_ROW = 4096
 
 

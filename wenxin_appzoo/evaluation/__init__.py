@@ -1,1 +1,1 @@
-"""How sure a score is. It needs no Paddle."""
+"""Scoring replies, and how sure a score is. It needs no Paddle."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from wenxin_appzoo.data.conversations.formats import read_conversation, read_exa
 from wenxin_appzoo.data.conversations.keys import Json, Reading, plain
 from wenxin_appzoo.data.conversations.layout import NO_TARGET, Fitted, Row, dpo_row, sft_row
 from wenxin_appzoo.data.conversations.names import DIALOGUE_KEYS, with_usual_names
+from wenxin_appzoo.data.conversations.prompts import record_columns, without_answer_keys
 from wenxin_appzoo.data.conversations.segments import TARGET
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
@@ -36,7 +37,7 @@ from wenxin_appzoo.data.options import (
     SftReaderOptions,
     Source,
 )
-from wenxin_appzoo.data.reader import Reader, Record
+from wenxin_appzoo.data.reader import NothingToLearn, Reader, Record
 
 Open = Callable[[Any], ImageRef]
 
@@ -103,27 +104,39 @@ class ConversationReader(Reader):
 
     def parse(self, record: Record, assets: Assets) -> dict[str, Any]:
         """Tokenize here, where a fault can still be given its line."""
-        if assets.template is None:
-            raise UserError(f"{type(self).__name__} needs a language model, such as Sft or Dpo.")
+        template, opened = self._template(assets), partial(self._image, record, assets)
         values, reading = record.values, self._files[record.source].reading()
-
-        def opened(source: Any) -> ImageRef:
-            own = replace(assets, images=assets.images and assets.images.limited_by(self.config))
-            return self._image_field.parse(ImageCell(source, _folder(record)), own)
-
         if self.predicting:
-            row = self.to_predict(values, reading, assets.template, assets.max_positions, opened)
+            row = self.to_predict(values, reading, template, assets.max_positions, opened)
             self.report.note_unused(reading.unused)
             return _with_ref_columns(row, assets)
         limit = min(self.config.row_limit, assets.max_positions)
-        row, truncated = self.row(values, reading, assets.template, limit, opened)
+        row, truncated = self.row(values, reading, template, limit, opened)
         self.report.note_unused(reading.unused)
         row = _with_ref_columns(row, assets)
         row = self.apply_overflow(row, truncated, limit)
         if assets.end_target is not None and "targets" in row:
-            ends = assets.template.end_ids
+            ends = template.end_ids
             row["targets"] = [assets.end_target if t in ends else t for t in row["targets"]]
         return {**row, "source": record.source} if self.config.weights() else row
+
+    def prompt_row(self, record: Record, assets: Assets) -> Row:
+        """Its prompt, with all that a Scorer sees of it. Only the model's positions limit it."""
+        asked = replace(record, values=without_answer_keys(record.values))
+        prompt = _prompt_of(self._conversation(asked))
+        shown = prompt.with_images(partial(self._image, record, assets))
+        row = {"input_ids": self._template(assets).encode_prompt(shown), "images": shown.images}
+        return _with_ref_columns(row, assets) | record_columns(
+            record.where,
+            prompt=[turn.message for turn in prompt.turns],
+            tools=prompt.tools,
+            reference=self.reference(asked),
+            columns={str(key): value for key, value in record.values.items()},
+        )
+
+    def prompts(self, assets: Assets) -> Examples:
+        """After `load`, the `prompt_row` of each example."""
+        return Examples.of([self.prompt_row(record, assets) for record in self.used_records()])
 
     def load(self, assets: Assets) -> Examples:
         if not self.predicting:
@@ -162,6 +175,15 @@ class ConversationReader(Reader):
         found = {columns for files in self._files for columns in files.found_sources() if columns}
         return list(found.pop()) if len(found) == 1 else None
 
+    def _template(self, assets: Assets) -> ChatTemplate:
+        if assets.template is None:
+            raise UserError(f"{type(self).__name__} needs a language model, such as Sft or Dpo.")
+        return assets.template
+
+    def _image(self, record: Record, assets: Assets, source: Any) -> ImageRef:
+        own = replace(assets, images=assets.images and assets.images.limited_by(self.config))
+        return self._image_field.parse(ImageCell(source, _folder(record)), own)
+
     def _conversation(self, record: Record) -> Conversation:
         return read_conversation(record.values, self._files[record.source].reading())
 
@@ -169,11 +191,7 @@ class ConversationReader(Reader):
         self, values: Json, reading: Reading, template: ChatTemplate, positions: int, opened: Open
     ) -> Row:
         """A prompt, for a model that has so many positions."""
-        prompt = read_conversation(values, reading)
-        while prompt.turns[-1].role == "assistant":
-            prompt = prompt.until(-1)
-        expect_text(prompt.turns)
-        prompt = prompt.with_images(opened)
+        prompt = _prompt_of(read_conversation(values, reading)).with_images(opened)
         ids = template.encode_prompt(prompt)
         limit = min(self.config.max_seq_len or positions, positions)
         if len(ids) >= limit:
@@ -214,6 +232,31 @@ class DpoReader(ConversationReader):
         if self.options.config.mask_out_eos_token:
             row["targets"] = [NO_TARGET if t in template.end_ids else t for t in row["targets"]]
         return row, truncated
+
+
+class GrpoReader(ConversationReader):
+    """Prompts. Their other columns, and any reply, are for the rewards."""
+
+    Options = SftReaderOptions
+    replies = ()
+
+    def parse(self, record: Record, assets: Assets) -> dict[str, Any]:
+        if self.predicting:
+            return super().parse(record, assets)
+        row = self.prompt_row(record, assets)
+        limit = min(self.config.row_limit, assets.max_positions - 1)
+        if (length := len(row["input_ids"])) > limit:
+            fault = ValueError if self.config.overflow == "error" else NothingToLearn
+            remedy = "shorten it" + ", or raise max_seq_len" * (limit < assets.max_positions - 1)
+            raise fault(f"the prompt takes {length} tokens, and {limit} are allowed; {remedy}")
+        return {**row, "source": record.source} if self.config.weights() else row
+
+
+def _prompt_of(conversation: Conversation) -> Conversation:
+    while conversation.turns[-1].role == "assistant":
+        conversation = conversation.until(-1)
+    expect_text(conversation.turns)
+    return conversation
 
 
 def _folder(record: Record) -> Path | None:

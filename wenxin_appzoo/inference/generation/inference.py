@@ -16,17 +16,18 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.spool import Spool, rereadable
 from wenxin_appzoo.common.threads import in_turns
 from wenxin_appzoo.data.conversations.keys import Json
+from wenxin_appzoo.data.conversations.prompts import records_in
 from wenxin_appzoo.data.conversations.reasoning import final_answer
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.data.items import as_items, is_one_item
 from wenxin_appzoo.data.reader import Record
+from wenxin_appzoo.evaluation.overlap import text_scores
 from wenxin_appzoo.inference.generation.constraint import Constraint
 from wenxin_appzoo.inference.generation.grammar import constrain
 from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
-from wenxin_appzoo.inference.generation.scores import text_scores
 from wenxin_appzoo.inference.generation.structure import Structure, require_usable
 from wenxin_appzoo.inference.generation.thinking import TurnLayout
 from wenxin_appzoo.inference.generation.tool_calls import BARE, CallFormat, calls_in
@@ -68,21 +69,25 @@ class GenerationInference(Inference):
     def run(
         self, examples: Examples, show_bar: bool = False, options: Generation | None = None
     ) -> list[dict[str, Any]]:
-        replies, options = {}, options or self.options.generation
-        with tqdm(total=len(examples), unit="row", disable=None if show_bar else True) as bar:
-            for batch in self.batches(examples):
-                for index, reply, _ in self._decode(examples.take(batch), options):
-                    replies[batch[index]] = reply
-                    bar.update(reply.finish_reason is not None)
-        ordered = (replies[row] for row in np.arange(len(examples)))
+        options = options or self.options.generation
         rows: list[Json] = [
-            {"output": reply.text, "finish_reason": reply.finish_reason} for reply in ordered
+            {"output": reply.text, "finish_reason": reply.finish_reason}
+            for reply in self.replies(examples, options, show_bar)
         ]
         if options.tool_choice != "auto":
             format = CallFormat.of(self._assets_for(options).template) or BARE
             for row, tools in zip(rows, _tools_of(examples), strict=True):
                 row["tool_calls"] = calls_in(final_answer(row["output"]), format, tools)
         return rows
+
+    def replies(self, prompts: Examples, options: Generation, show_bar: bool) -> list[Reply]:
+        replies = {}
+        with tqdm(total=len(prompts), unit="row", disable=None if show_bar else True) as bar:
+            for batch in self.batches(prompts):
+                for index, reply, _ in self._decode(prompts.take(batch), options):
+                    replies[batch[index]] = reply
+                    bar.update(reply.finish_reason is not None)
+        return [replies[row] for row in np.arange(len(prompts))]
 
     def as_text(self, prediction: dict[str, Any]) -> str:
         return prediction["output"].translate(_ESCAPES)
@@ -150,6 +155,8 @@ class GenerationInference(Inference):
 
 def _tools_of(examples: Examples) -> list[list[Json]]:
     """Of each row. A user's Reader may give none."""
+    if "record_json" in examples.names:
+        return [record["tools"] for record in records_in(examples)]
     if "tools" not in examples.names:
         return [[]] * len(examples)
     return [json.loads(row.tobytes()) for row in examples.each("tools")]

@@ -1,0 +1,134 @@
+"""A Scorer gives a reply a number: a metric in an evaluation, and a reward in GRPO."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from wenxin_appzoo.common.config.options import REQUIRED, TypedOptions, option
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.registry import SCORERS, Registrable
+from wenxin_appzoo.evaluation.completion import Completion
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScorerOptions(TypedOptions):
+    registry, has_default_type = SCORERS, True
+
+    type: str = option(REQUIRED, "The registered class to use.")
+    name: str | None = option(
+        None, "The name of its score. Unset: its type, as in `exact_match`.", pattern=r"^[\w.-]+$"
+    )
+    weight: float = option(1.0, "Its factor in a sum of rewards.")
+
+    @property
+    def metric(self) -> str:
+        return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", self.type).lower()
+
+
+class Scorer(Registrable):
+    """Subclasses give `score`, or `score_batch`. None leaves a reply unscored, which is not 0.
+
+    The constructor refuses bad options, and leaves slow work to the first score.
+    """
+
+    registry = SCORERS
+    Options: ClassVar[type] = ScorerOptions
+
+    def __init__(self, options: ScorerOptions) -> None:
+        self.options: Any = options  # Of the subclass's `Options`.
+
+    @property
+    def greater_is_better(self) -> bool:
+        return self.options.weight >= 0
+
+    def check(self, row: Completion) -> None:
+        """Before anything is generated, with no `text`. A ValueError says what the row lacks."""
+
+    def score(self, completion: Completion) -> float | None:
+        raise NotImplementedError
+
+    def score_batch(self, completions: Sequence[Completion]) -> Sequence[float | None]:
+        return list(map(self.score, completions))
+
+
+class Scorers:
+    """Those of one list in a config, by the names of their scores. `key` names that list."""
+
+    def __init__(self, listed: Sequence[ScorerOptions], key: str) -> None:
+        self.by_name: dict[str, Scorer] = {}
+        for options in listed:
+            if (name := options.metric) in self.by_name:
+                raise UserError(f"{key}: two scorers are called '{name}'. Give each a `name`.")
+            try:
+                self.by_name[name] = SCORERS.find(options.type)(options)
+            except (UserError, ValueError) as error:
+                raise UserError(f"{key}: the scorer '{name}': {_sentence(error)}") from None
+
+    def check(self, row: Completion) -> None:
+        for name, scorer in self.by_name.items():
+            try:
+                scorer.check(row)
+            except ValueError as error:
+                raise UserError(f"{row.where}: the scorer '{name}': {_sentence(error)}") from None
+
+    def score(self, completions: Sequence[Completion]) -> np.ndarray:
+        """`[completions, scorers]`, with NaN for those that are unscored."""
+        columns = [_scored(name, scorer, completions) for name, scorer in self.by_name.items()]
+        return np.array(columns, float).reshape(len(columns), len(completions)).T
+
+    def total(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's weighted sum, as in `trl`: NaN only if no scorer has scored it."""
+        weighted = scores * [scorer.options.weight for scorer in self.by_name.values()]
+        return np.where(np.isnan(scores).all(axis=1), np.nan, np.nansum(weighted, axis=1))
+
+
+def _scored(name: str, scorer: Scorer, completions: Sequence[Completion]) -> list[float]:
+    try:
+        scores = list(scorer.score_batch(completions)) if completions else []
+    except UserError as error:
+        raise UserError(f"The scorer '{name}': {_sentence(error)}") from None
+    except Exception as error:
+        culprit, cause = _culprit(scorer, completions, error)
+        raise _fault(name, culprit, f"raised {type(cause).__name__}: {cause}") from cause
+    if len(scores) != len(completions):
+        gave = f"gave {len(scores)} scores for {len(completions)} replies"
+        raise _fault(name, completions[0], gave)
+    return [_number(name, *pair) for pair in zip(completions, scores, strict=True)]
+
+
+def _culprit(
+    scorer: Scorer, completions: Sequence[Completion], error: Exception
+) -> tuple[Completion, Exception]:
+    """The first reply that also fails alone."""
+    for completion in completions:
+        try:
+            scorer.score_batch([completion])
+        except Exception as own:
+            return completion, own
+    return completions[0], error
+
+
+def _number(name: str, completion: Completion, score: Any) -> float:
+    if score is None:
+        return math.nan
+    if isinstance(score, str) or np.ndim(score) or not hasattr(score, "__float__"):
+        raise _fault(name, completion, f"gave {score!r:.60}, which is not a number")
+    if not math.isfinite(number := float(score)):
+        raise _fault(name, completion, f"gave {number}")
+    return number
+
+
+def _fault(name: str, completion: Completion, what: str) -> UserError:
+    return UserError(
+        f"{completion.where}: the scorer '{name}' {what.rstrip('.')}. The reply was "
+        f"{completion.text!r:.200}. A scorer must give a finite number, or None to leave a reply "
+        "unscored."
+    )
+
+
+def _sentence(error: Exception) -> str:
+    return f"{str(error).rstrip('.')}."
