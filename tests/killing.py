@@ -7,7 +7,15 @@ import time
 from pathlib import Path
 
 from tests.forking import Fork, forked
-from tests.support import assert_same_weights, curve, last_weights, read, shell, steps_in
+from tests.support import (
+    assert_same_weights,
+    curve,
+    dev_metric,
+    last_weights,
+    read,
+    shell,
+    steps_in,
+)
 
 LOG = Path("train.log")
 DROPOUT = {
@@ -40,10 +48,10 @@ def newest_step():
     return max((int(path.name.rpartition("_")[2]) for path in saved), default=0)
 
 
-def assert_kills_change_nothing(config, kills):
+def assert_kills_change_nothing(config, kills, *overrides):
     """Every other kill is aimed into a save. Returns how many left a half-written one."""
     settings = [
-        *(config, *DROPOUT[config], f"trainer.max_steps={12 * kills + 20}"),
+        *(config, *(overrides or DROPOUT[config]), f"trainer.max_steps={12 * kills + 20}"),
         *("trainer.save_model_step=3", "trainer.save_total_limit=2", "trainer.eval_step=5"),
         "model.optimization.learning_rate=1e-3",
     ]
@@ -64,7 +72,7 @@ def assert_kills_change_nothing(config, kills):
 
     assert_same_weights(last_weights("run"), last_weights("whole"))
     assert curve("run") == curve("whole")
-    assert curve("run", "loss", "dev") == curve("whole", "loss", "dev")
+    assert curve("run", dev_metric("run"), "dev") == curve("whole", dev_metric("run"), "dev")
     assert read("run/summary.json")["best"] == read("whole/summary.json")["best"]
     assert steps_in("run") == steps_in("whole")
     return inside_saves

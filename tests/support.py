@@ -160,6 +160,11 @@ def curve(run, key="loss", phase="train"):
     return [line[key] for line in read(Path(run) / "metrics.jsonl") if line["phase"] == phase]
 
 
+def dev_metric(run):
+    """GRPO has no dev loss."""
+    return "loss" if "loss" in read(Path(run) / "summary.json")["dev"] else "reward"
+
+
 def assert_same_weights(ours, theirs, atol=0.0):
     assert ours.keys() == theirs.keys()
     for name in ours:

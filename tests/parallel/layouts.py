@@ -9,7 +9,7 @@ import wenxin_appzoo as wenxin
 from tests.experts import MOE, write_experts
 from tests.language import write_decoder, write_language_tasks
 from tests.retrieval import groups, retrieval_config, write_embedder
-from tests.support import checkpoint, curve, fleetrun, shell, steps_in, write
+from tests.support import checkpoint, curve, dev_metric, fleetrun, shell, steps_in, write
 from tests.zoo import write_lines
 from wenxin_appzoo.checkpoints.pieces import open_saved
 
@@ -111,9 +111,8 @@ def weights(run, step):
 def assert_matches_one_process(run="run", start=0):
     for key in ("loss", "grad_norm"):
         assert curve(run, key) == pytest.approx(curve("single", key)[start:], rel=1e-4)
-    assert curve(run, "loss", "dev")[-1] == pytest.approx(
-        curve("single", "loss", "dev")[-1], rel=1e-4
-    )
+    key = dev_metric(run)
+    assert curve(run, key, "dev")[-1] == pytest.approx(curve("single", key, "dev")[-1], rel=1e-4)
     assert min(curve("single", "grad_norm")) > 0.05
     # The first step has a rate of 0, so its weights are those of the start.
     moved = np.linalg.norm(weights("single", 10) - weights("single", 1))

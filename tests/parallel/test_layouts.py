@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from tests.feedback import write_feedback_tasks
+from tests.grpo import set_up_grpo
 from tests.language import write_decoder
 from tests.parallel.layouts import (
     BATCH_OF_64,
@@ -24,7 +25,8 @@ from tests.parallel.layouts import (
 )
 from tests.pictures import write_picture_tasks
 from tests.retrieval import assert_same_gradient, first_gradient
-from tests.support import TASKS, checkpoint, curve, read, shell, steps_in, write
+from tests.support import TASKS, checkpoint, curve, fleetrun, read, shell, steps_in, write
+from wenxin_appzoo.checkpoints.run_layout import read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +53,7 @@ CASES = {
             (tied, "sft.json", []),
             (tied, "pretrain.json", SCRATCH),
             (moe, "sft.json", CORRECTED),
+            (set_up_grpo, "grpo.json", [*LORA, "model.beta=0.1", "model.num_iterations=2"]),
             EMBEDDER,
         ],
     ),
@@ -63,6 +66,7 @@ CASES = {
             (tied, "pretrain.json", []),
             (moe, "pretrain.json", [*ROUTER_LOSSES, *SCRATCH]),
             (images, "sft.json", TOWER),
+            (set_up_grpo, "grpo.json", ["model.beta=0.1"]),
             EMBEDDER,
         ],
     ),
@@ -118,8 +122,24 @@ def test_a_layout_matches_one_process(here, name):
     for folder, (model, _, _) in zip(folders, cases, strict=True):
         if model is moe:
             assert_same_routing(folder / "run", folder / "single")
+        for key in ("samples", "reward", "completion_length") if model is set_up_grpo else ():
+            assert logged(folder / "run", key) == logged(folder / "single", key) != []
         if model is set_up_embedding and name == "dp 2":
             assert_gradient_is_that_of_one_batch(folder)
+
+
+def logged(run, key):
+    return [line[key] for line in read_metrics(run) if key in line]
+
+
+def test_a_scorer_that_fails_on_one_rank_stops_both(here):
+    set_up_grpo(here)
+    write("mine.py", "def picky(colour, **_):\n    return [1 / (it != 'red') for it in colour]\n")
+    reward = 'model.rewards=[{"type": "Function", "function": "mine.py:picky"}]'
+    assert fleetrun(
+        2, "grpo.json", reward, "dataset_reader.dev_reader=null", check=False
+    ).returncode
+    assert "grpo.jsonl:7: the scorer 'picky' raised" in (here / "log/workerlog.0").read_text()
 
 
 def assert_gradient_is_that_of_one_batch(folder):

@@ -78,11 +78,14 @@ class Adapter(Registrable):
 
     def merge(self) -> None:
         """Leaves an ordinary layer, whose weight is merged when it is next filled."""
-        sources = {name: list(map(source_of, own)) for name, own in self.params.items()}
-        set_source(self.layer.weight, partial(self._read, source_of(self.layer.weight), sources))
+        set_source(self.layer.weight, self.merged_source())
         self.layer.wrappers.remove(self)
         for name in self.params:
             delattr(self.layer, name)
+
+    def merged_source(self) -> Source:
+        sources = {name: list(map(source_of, own)) for name, own in self.params.items()}
+        return partial(self._read, source_of(self.layer.weight), sources)
 
     def _read(self, read_base: Source, sources: dict[str, list[Source]]) -> np.ndarray:
         weight = read_base()

@@ -8,6 +8,7 @@ from pathlib import Path
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.api.prediction import check_output, load_items, prepare_prediction
 from wenxin_appzoo.api.preparing import check_model, check_settings, has_own_metrics, load_data
+from wenxin_appzoo.api.scoring import load_prompts
 from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
 from wenxin_appzoo.checkpoints.saved import SavedModel
 from wenxin_appzoo.checkpoints.weights import find_tensors
@@ -37,6 +38,7 @@ def check_data(config: Config) -> str:
     check_settings(config)
     inputs = find_inputs(config, resume=config.resumes_by_itself(), weights=False)
     data = load_data(config, inputs)
+    load_prompts(config, inputs, data)
     if "train" in data:
         inputs.model.prepare_data(config, inputs)
     _check_tensors(inputs.saved, inputs.model.configure_network(inputs.saved.network))
@@ -127,7 +129,9 @@ def _check_with_model(config: Config, inputs: Inputs, data: dict[str, Examples])
     batching = {phase: inputs.readers[phase].options.config for phase in data}
     data, plan, steps = limit_evaluation(data, batching, trainer.max_eval_batches), None, 0
     if inputs.resumed:
-        plan, steps = plan_updates(trainer, data["train"], batching["train"], _replicas(config))
+        plan, steps = plan_updates(
+            trainer, data["train"], batching["train"], _replicas(config), options.updates_per_batch
+        )
         fingerprints = {phase: examples.fingerprint() for phase, examples in data.items()}
         metric = best_metric_of(trainer, model, data)
         course = resume_signature(trainer, model, plan, steps, fingerprints, metric)

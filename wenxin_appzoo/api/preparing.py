@@ -11,6 +11,7 @@ from wenxin_appzoo.common.registry import CALLBACKS
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.labels import UnknownLabels
+from wenxin_appzoo.data.mixing import dataset_losses
 from wenxin_appzoo.models.metric_names import metric_names, require_metric
 from wenxin_appzoo.models.model_options import Inputs, has_user_code
 from wenxin_appzoo.reports.sections import SECTIONS
@@ -68,6 +69,12 @@ def load_data(config: Config, inputs: Inputs) -> dict[str, Examples]:
     if trainer.best_metric and "train" in data and not has_own_metrics(config, inputs):
         network = model.configure_network(inputs.saved.network)
         names = metric_names(model, network, inputs.assets.labels, data["dev"])
+        scored = [it.metric for it in (*model.reward_scorers, *trainer.scorers)]
+        names += [*scored, "truncated"] if scored else []
+        if model.on_policy:
+            names = ["reward", *scored, "truncated"]
+        else:
+            names += dataset_losses(data["dev"], inputs.readers["dev"].options.config).values()
         require_metric(trainer.best_metric, names)
     return data
 

@@ -10,6 +10,7 @@ from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.api.out_of_memory import with_advice_on_memory
 from wenxin_appzoo.api.preparing import check_model, check_settings, load_data
 from wenxin_appzoo.api.reporting import report_inputs, report_results
+from wenxin_appzoo.api.scoring import load_prompts
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.run_layout import claimed
 from wenxin_appzoo.common.device_memory import explained
@@ -27,6 +28,8 @@ from wenxin_appzoo.parallel.options import Parallel
 if TYPE_CHECKING:
     from wenxin_appzoo.training.trainer import Trainer
 
+Data = dict[str, Examples]  # By phase.
+
 
 @stoppable()
 def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
@@ -42,16 +45,16 @@ def _run(config: Config, resume: bool, exports: bool) -> dict[str, Any]:
     inputs = find_inputs(config, resume)
     data = load_data(config, inputs)
     inputs = replace(inputs, model=inputs.model.fit_to_data(config, data))
-    return _run_on(data, config, inputs, exports)
+    return _run_on(data, load_prompts(config, inputs, data), config, inputs, exports)
 
 
 @turn()
 def _run_on(
-    data: dict[str, Examples], config: Config, inputs: Inputs, exports: bool
+    data: Data, prompts: Data, config: Config, inputs: Inputs, exports: bool
 ) -> dict[str, Any]:
     if "train" in data:
         data["train"] = inputs.model.prepare_data(config, inputs)(data["train"])
-    trainer = _build_trainer(config, inputs, data)
+    trainer = _build_trainer(config, inputs, data, prompts)
     if config.trainer.is_do_train:
         summary = _train(trainer, config, inputs)
     else:
@@ -62,7 +65,7 @@ def _run_on(
     return summary
 
 
-def _build_trainer(config: Config, inputs: Inputs, data: dict[str, Examples]) -> "Trainer":
+def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) -> "Trainer":
     options, saved = config.trainer, inputs.saved
     layout = _layout(config)
     device = set_up_device(options.PADDLE_PLACE_TYPE, options.thread_num)
@@ -105,7 +108,7 @@ def _build_trainer(config: Config, inputs: Inputs, data: dict[str, Examples]) ->
     manifest = replace(manifest, user_types=user_types(named))
     batching = {phase: inputs.readers[phase].options.config for phase in data}
     return TRAINERS.find(options.type)(
-        options, Job(model, manifest, data, batching, parallel, device)
+        options, Job(model, manifest, data, batching, parallel, device, options, prompts)
     )
 
 

@@ -223,6 +223,7 @@ MODELS = Registry(
     Dpo=_built_in("models.dpo", "Dpo"),
     Reward=_built_in("models.reward", "Reward", home="models.feedback_options"),
     Kto=_built_in("models.kto", "Kto", home="models.feedback_options"),
+    Grpo=_built_in("models.grpo", "Grpo", home="models.grpo_options"),
     Pretrain=_built_in("models.language", "Pretrain"),
 )
 NETWORKS = Registry("Network", default="bert", package="wenxin_appzoo.networks.families")
@@ -236,6 +237,8 @@ CALLBACKS = Registry(
     "Callback",
     default="TensorBoard",
     Reference=_built_in("training.callbacks.reference", "Reference", "Callback"),
+    Scoring=_built_in("training.callbacks.scoring", "Scoring", "Callback"),
+    Rollouts=_built_in("training.callbacks.rollouts", "Rollouts", "Callback"),
     GradedDropout=_built_in("training.callbacks.graded_dropout", "GradedDropout", "Callback"),
     ClassWeights=_built_in("training.callbacks.class_weights", "ClassWeights", "Callback"),
     Qat=_built_in("training.callbacks.qat", "Qat", "Callback"),
@@ -246,7 +249,7 @@ CALLBACKS = Registry(
     Wandb=_built_in("training.callbacks.trackers", "Wandb", "Callback"),
     Mlflow=_built_in("training.callbacks.trackers", "Mlflow", "Callback"),
 )
-SCORERS = Registry("Scorer", default="Regex", package="wenxin_appzoo.evaluation.scorers")
+SCORERS = Registry("Scorer", default="Length", package="wenxin_appzoo.evaluation.scorers")
 TRAINERS = Registry("Trainer", default="Trainer", Trainer=_built_in("training.trainer", "Trainer"))
 INFERENCES = Registry(
     "Inference",

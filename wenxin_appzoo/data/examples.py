@@ -23,7 +23,7 @@ _INDEX = "columns.json"
 _BYTES = ("pixels", "pictures", "picture_sources", "tools", "record_json", "record_place")
 _NARROW = {"token_type_ids": np.int8, **dict.fromkeys(_BYTES, np.uint8)}
 # A folder of images may move, and the rows of runs saved by the last release have no branches.
-_NOT_CONTENT = {"picture_sources", "branches", "record_place"}
+_NOT_CONTENT = {"picture_sources", "branches", "record_place", "dataset"}
 _LONG_ROW = 4096
 
 
@@ -112,6 +112,11 @@ class Examples:
     def sequence_counts(self) -> np.ndarray:
         column = self._columns.get("sequence_lengths")
         return np.ones(len(self), np.int64) if column is None else column.lengths
+
+    @property
+    def datasets(self) -> np.ndarray:
+        """For each row, the entry of `data_path` that it came from."""
+        return self["dataset"] if "dataset" in self._columns else np.zeros(len(self), np.int32)
 
     def by_row(self, per_token: np.ndarray) -> list[np.ndarray]:
         return np.split(per_token, np.cumsum(self.lengths)[:-1])

@@ -1,11 +1,15 @@
 """Several datasets, drawn from by weight."""
 
+from pathlib import Path
+
 import numpy as np
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.options import MixtureConfig
+from wenxin_appzoo.data.options import MixtureConfig, ReaderConfig
+
+DATASET_LOSS = "loss/"
 
 
 def rows_drawn(sizes: np.ndarray, config: MixtureConfig) -> np.ndarray:
@@ -16,6 +20,15 @@ def rows_drawn(sizes: np.ndarray, config: MixtureConfig) -> np.ndarray:
     counts = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     return counts
+
+
+def dataset_losses(examples: Examples, config: ReaderConfig) -> dict[int, str]:
+    """The name of the loss of each entry of `data_path` that has rows, if there are several."""
+    if len(paths := config.paths()) < 2:
+        return {}
+    stems = [Path(path).stem for path in paths]
+    names = [f"{it}_{at + 1}" if stems.count(it) > 1 else it for at, it in enumerate(stems)]
+    return {int(index): DATASET_LOSS + names[index] for index in np.unique(examples.datasets)}
 
 
 def check_weights(config: MixtureConfig, reader: str) -> None:

@@ -20,6 +20,7 @@ class Completion:
     tool_calls: Sequence[Json] = ()  # Found in `text`. Each has a `name` and `arguments`.
     ids: Sequence[int] = ()  # With any end token.
     truncated: bool = False
+    trainer_state: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""  # The row's file and line.
 
     @property

@@ -28,15 +28,19 @@ def compile_blocks(network: nn.Layer) -> None:
                 weight._clear_data()
 
 
-def is_stock(layer: nn.Layer) -> bool:
-    """Only a layer of ours, with nothing overridden, is known to equal its fast path."""
+def is_stock(layer: nn.Layer, wrappers: type | tuple[()] = ()) -> bool:
+    """Only a layer of ours, with nothing overridden, is known to equal its fast path.
+
+    The caller will see to any `wrappers` of that class.
+    """
     kind = type(layer)
-    if kind in (nn.LayerList, nn.LayerDict):
+    if kind in (nn.LayerList, nn.LayerDict, nn.ParameterList):
         return True
     code = kind, *filter(isfunction, vars(kind).values())
     is_ours = all(it.__module__.startswith("wenxin_appzoo.") for it in code)
     overridden = any(callable(getattr(kind, name, None)) for name in vars(layer))
-    hooked = layer._forward_pre_hooks or layer._forward_post_hooks or getattr(layer, "wrappers", ())
+    wrapped = not all(isinstance(it, wrappers) for it in getattr(layer, "wrappers", ()))
+    hooked = layer._forward_pre_hooks or layer._forward_post_hooks or wrapped
     return is_ours and not (overridden or hooked)
 
 

@@ -79,17 +79,17 @@ def adapted_linear(
     def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
         x = inputs()
         return (
-            _product(dy, _folded(weight, down, up), transpose_b=True) if to_x else None,
+            _product(dy, folded(weight, down, up), transpose_b=True) if to_x else None,
             None,
             _product(x, _product(dy, up, transpose_b=True), transpose_a=True),
             _product(_product(x, down), dy, transpose_a=True),
             dy,
         )
 
-    return _product(x, _folded(weight, down, up), addend), backward
+    return _product(x, folded(weight, down, up), addend), backward
 
 
-def _folded(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+def folded(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
     if weight.dtype != paddle.bfloat16:
         return _product(down, up, weight)
     wide = native.empty(*weight.shape)

@@ -20,7 +20,7 @@ class Kto(LanguageModel):
     """
 
     Options = KtoOptions
-    report_sections = ()
+    report_sections = ("scored_replies",)
 
     @property
     def needs_reference(self) -> bool:

@@ -16,6 +16,7 @@ from wenxin_appzoo.common.registry import MODELS, TRAINERS
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader
+from wenxin_appzoo.evaluation.scorer import ScorerOptions
 from wenxin_appzoo.models.choices import Choices
 from wenxin_appzoo.models.optimization import Optimization
 from wenxin_appzoo.networks.base import Network
@@ -35,6 +36,7 @@ class ModelOptions(TypedOptions):
     generates: ClassVar[bool] = False
     lm_head: ClassVar[bool] = True  # False builds a decoder without the head for its vocabulary.
     learns_replies: ClassVar[bool] = False  # And with them the chat template's end token.
+    on_policy: ClassVar[bool] = False  # Its rows are prompts, and it learns from its own replies.
     needs_weights: ClassVar[bool] = True
     pretrains: ClassVar[bool] = False  # Then a run is of this type only if its config says so.
     reader_type: ClassVar[str] = "ClassificationReader"
@@ -91,6 +93,15 @@ class ModelOptions(TypedOptions):
     @property
     def fitted_on_dev(self) -> list[str]:
         return [key for key in self.dev_fit_keys if getattr(self, key)]
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+    @property
+    def reward_scorers(self) -> list[ScorerOptions]:
+        """For a Model that is `on_policy`."""
+        return []
 
     @classmethod
     def recognize(cls, saved: SavedModel) -> Manifest | None:

@@ -4,16 +4,37 @@ from typing import Any
 
 import numpy as np
 
+from wenxin_appzoo.data.conversations.prompts import records_in
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import images_of
+from wenxin_appzoo.evaluation.bootstrap import Columns
 from wenxin_appzoo.inference.generation.decoding import EagerDecoder
 from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.inference.generation.options import Generation
+from wenxin_appzoo.training.observations import REPLY, scores_in
 
-_PROMPTS = 3
+_PROMPTS, _SCORED = 3, 8
 _LONGEST_PROMPT = 1024
 _OPENING = 32
 _SETTINGS = Generation(max_new_tokens=48)
+
+
+def scored_replies(prompts: Examples, observed: Columns) -> list[dict[str, Any]]:
+    """Some that are spread evenly from the highest of the first score to the lowest."""
+    scores = scores_in(observed)
+    ranked = np.lexsort((observed["row"], -next(iter(scores.values()))))
+    picked = ranked[np.unique(np.linspace(0, len(ranked) - 1, _SCORED).round().astype(int))]
+    records = records_in(prompts.take(observed["row"][picked]))
+    return [
+        {
+            "place": record["where"],
+            "prompt": record["prompt"][-1]["content"],
+            "reference": record["reference"] or "",
+            "reply": str(observed[REPLY][at]),
+            "scores": {name: None if np.isnan(it[at]) else it[at] for name, it in scores.items()},
+        }
+        for at, record in zip(picked, records, strict=True)
+    ]
 
 
 def sample_replies(model: Any, examples: Examples) -> list[dict[str, str]]:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wenxin_appzoo.evaluation.bootstrap import Columns, bootstrap
-from wenxin_appzoo.evaluation.intervals import Estimate, Estimates
+from wenxin_appzoo.evaluation.intervals import Estimate, Estimates, mean, proportion
+from wenxin_appzoo.training.observations import scores_in
 
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
@@ -63,8 +64,16 @@ def _intervals(model: "Model", observed: Columns, scores: Mapping[str, Any]) -> 
     estimates = _of_these(scores, estimates)
     if not type(model).metrics.__module__.startswith("wenxin_appzoo."):
         estimates = _of_these(scores, _resampled(model, observed)) | estimates
+    estimates |= _of_scorers(observed)
     numbers = [name for name, score in scores.items() if isinstance(score, int | float)]
     return {name: [it.low, it.high] if (it := estimates.get(name)) else None for name in numbers}
+
+
+def _of_scorers(observed: Columns) -> Estimates:
+    def estimate(scores: np.ndarray) -> Estimate | None:
+        return proportion(scores) if len(scores) and np.isin(scores, (0, 1)).all() else mean(scores)
+
+    return {name: estimate(it[~np.isnan(it)]) for name, it in scores_in(observed).items()}
 
 
 def _of_these(scores: Mapping[str, Any], estimates: Estimates) -> Estimates:

@@ -9,6 +9,7 @@ from wenxin_appzoo.evaluation.coverage import Coverage
 from wenxin_appzoo.reports.charts import chart
 from wenxin_appzoo.reports.results import Results
 from wenxin_appzoo.reports.run_page import classifier_details
+from wenxin_appzoo.training.observations import REPLY
 
 if TYPE_CHECKING:
     from wenxin_appzoo.training.job import Job
@@ -53,11 +54,26 @@ def _curve(seen: dict[str, np.ndarray]) -> Coverage | None:
     return None
 
 
-def _replies(job: "Job", reader: Reader, phase: str, results: Results) -> dict[str, Any]:
-    from wenxin_appzoo.reports.replies import sample_replies  # It needs Paddle.
+def _scored_replies(job: "Job", reader: Reader, phase: str, results: Results) -> dict[str, Any]:
+    from wenxin_appzoo.reports.replies import scored_replies  # It needs Paddle.
 
+    seen = results.observed.get(phase, {})
+    has_some = REPLY in seen and phase in job.prompts
+    return {"scored_replies": scored_replies(job.prompts[phase], seen)} if has_some else {}
+
+
+def _replies(job: "Job", reader: Reader, phase: str, results: Results) -> dict[str, Any]:
+    from wenxin_appzoo.reports.replies import sample_replies
+
+    if scored := _scored_replies(job, reader, phase, results):
+        return scored
     can_run = job.model.generates and not job.parallel.ranks.splits_weights
     return {"replies": sample_replies(job.model, job.data[phase])} if can_run else {}
 
 
-SECTIONS = {"confusion": _confusion, "coverage": _coverage, "replies": _replies}
+SECTIONS = {
+    "confusion": _confusion,
+    "coverage": _coverage,
+    "replies": _replies,
+    "scored_replies": _scored_replies,
+}

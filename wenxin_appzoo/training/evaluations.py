@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from wenxin_appzoo.checkpoints.manifest import NOT_YET_FITTED
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.evaluation.bootstrap import Columns
 from wenxin_appzoo.training.accumulator import MetricAccumulator
 from wenxin_appzoo.training.dev_fit import CheckingAccumulator, FittingAccumulator
 from wenxin_appzoo.training.job import Job
@@ -25,6 +28,13 @@ class Evaluations:
         if data is self._job.data.get("dev"):
             return FittingAccumulator(model, ranks, data)
         return CheckingAccumulator(model, ranks)
+
+    def add(self, data: Examples, by_row: Columns) -> None:
+        """To the Model's observations of these rows, and in their order."""
+        if by_row:
+            observed = self.observed.setdefault(data.fingerprint(), {})
+            order = observed.setdefault("row", np.arange(len(data)))
+            observed |= {name: values[order] for name, values in by_row.items()}
 
     def note_update(self) -> None:
         """What was fitted belongs to the earlier weights."""

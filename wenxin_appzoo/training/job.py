@@ -1,6 +1,6 @@
 """What a Trainer is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.common.log import log
@@ -9,6 +9,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.parallel.model import ParallelModel
+from wenxin_appzoo.training.options import TrainerOptions
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Job:
     batching: dict[str, ReaderConfig]
     parallel: ParallelModel
     device: str
+    options: TrainerOptions = field(default_factory=TrainerOptions)
+    prompts: dict[str, Examples] = field(default_factory=dict)  # Of the rows that Scorers score.
 
 
 def limit_evaluation(

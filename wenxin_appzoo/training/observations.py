@@ -13,7 +13,12 @@ from wenxin_appzoo.checkpoints.integrity import require_whole
 
 OBSERVATIONS_FILE = "observations.npz"
 
+REPLY, SCORE = "generated_reply", "score/"  # What Scorers leave: a column, and the start of some.
 Observations = dict[str, dict[str, np.ndarray]]  # By the fingerprint of the rows.
+
+
+def scores_in(observed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key.removeprefix(SCORE): it for key, it in observed.items() if key.startswith(SCORE)}
 
 
 def write_observations(folder: Path, observed: Observations) -> None:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from wenxin_appzoo.common.config.options import REQUIRED, TypedOptions, option
 from wenxin_appzoo.common.registry import CALLBACKS, TRAINERS
+from wenxin_appzoo.evaluation.scorer import ScorerOptions
+from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.options import ExportFormat
 from wenxin_appzoo.parallel.options import Parallel
 
@@ -76,10 +78,19 @@ class TrainerOptions(TypedOptions):
         minimum=1,
     )
     eval_on_start: bool | None = option(
-        None, "Also evaluate before the first step. Unset: for an `Embedding` or a `Reranker`."
+        None, "Also evaluate before the first step. Unset: for `Embedding`, `Reranker` and `Grpo`."
     )
     max_eval_batches: int | None = option(
         None, "Score only the rows of this many first batches, over all ranks.", minimum=1
+    )
+    scorers: list[ScorerOptions] = option(
+        list, "Generate replies to the dev and test prompts at each evaluation, and score them."
+    )
+    generation: Generation | None = option(
+        None, "How those replies are generated. Unset: greedily, to 256 tokens or GRPO's length."
+    )
+    generation_batch_size: int = option(
+        64, "The most replies that a rank generates at once, for scorers and GRPO.", minimum=1
     )
     save_model_step: int | None = option(
         None,

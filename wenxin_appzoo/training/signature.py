@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from wenxin_appzoo.data.batching import BatchPlan
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.mixing import DATASET_LOSS
+from wenxin_appzoo.evaluation.scorer import Scorers
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.training.options import TrainerOptions
 
@@ -25,7 +28,7 @@ def resume_signature(
 ) -> dict[str, Any]:
     """As JSON, under names that a message can show. `fingerprints` are the data's, by phase."""
     if (greater := options.greater_is_better) is None and options.keep_best:
-        greater = "dev" in fingerprints and model.maximizes(best_metric)
+        greater = "dev" in fingerprints and _maximizes(options, model, best_metric)
     return {
         "training data": fingerprints["train"],
         "dev data": fingerprints.get("dev"),
@@ -35,9 +38,25 @@ def resume_signature(
         "best_metric": best_metric if options.keep_best else None,
         "greater_is_better": bool(greater),
         "number of steps": steps,
+        **_scoring(options),
         **{key: value for key, value in model.settings().items() if key != "num_labels"},
         **model.options.resume_signature(),
     }
+
+
+def _maximizes(options: TrainerOptions, model: Model, metric: str) -> bool:
+    listed = [*model.options.reward_scorers, *options.scorers]
+    if scorer := Scorers(listed, "trainer.scorers").by_name.get(metric):
+        return scorer.greater_is_better
+    return not (metric.startswith(DATASET_LOSS) or metric == "truncated") and model.maximizes(
+        metric
+    )
+
+
+def _scoring(options: TrainerOptions) -> dict[str, Any]:
+    """They may decide which checkpoint is the best."""
+    generation = options.generation and asdict(options.generation)
+    return {"scorers": list(map(asdict, options.scorers)), "trainer.generation": generation}
 
 
 def _starting_weights(options: TrainerOptions, model: Model) -> dict[str, str | None]:

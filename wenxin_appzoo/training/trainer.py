@@ -5,6 +5,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,14 +22,16 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import TRAINERS, Registrable
 from wenxin_appzoo.common.signals import held, signalled
 from wenxin_appzoo.common.threads import give_way
-from wenxin_appzoo.data.batching import BatchPlan, Update, batches_by_length
+from wenxin_appzoo.data.batching import BatchPlan, Update
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.mixing import dataset_losses
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.models.metric_names import require_metric
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
 from wenxin_appzoo.parallel.recompute import recompute_blocks
 from wenxin_appzoo.training.accumulator import MetricAccumulator
 from wenxin_appzoo.training.callbacks.callback import announced, start_callbacks
+from wenxin_appzoo.training.dataset_losses import DatasetLosses
 from wenxin_appzoo.training.evaluations import Evaluations
 from wenxin_appzoo.training.gradient_cache import run_with_gradient_cache
 from wenxin_appzoo.training.job import Job, limit_evaluation
@@ -65,7 +68,9 @@ class Trainer(Registrable):
         """Everything that can refuse a run, before any file is touched."""
         job, options, marks = self.job, self.options, self._evaluations.fingerprints
         rows = job.data["train"], job.batching["train"]
-        self.plan, self.total = plan_updates(options, *rows, self.ranks.dp_size)
+        self.plan, self.total = plan_updates(
+            options, *rows, self.ranks.dp_size, self.model.options.updates_per_batch
+        )
         course = resume_signature(
             options, self.model, self.plan, self.total, marks, self.best_metric
         )
@@ -133,6 +138,9 @@ class Trainer(Registrable):
         batches = [
             model.rows_for_update(data.take(it), [[*seed, row] for row in it]) for it in update
         ]
+        for callback in self.callbacks.values():
+            batches = callback.batches_for_update(batches, self.state.step)
+        update, batches = list(compress(update, batches)), list(filter(None, batches))
         scale = self.loss_scale.value if self.loss_scale else 1.0
         counted, logs = batches, self.ranks.is_logging_rank
         if model.compares_rows:  # Every replica then finds the whole loss.
@@ -172,26 +180,26 @@ class Trainer(Registrable):
         return {"learning_rate": rate, "grad_norm": norm}
 
     def evaluate(self, monitor: Monitor) -> None:
-        job, phases = self.job, [phase for phase in ("dev", "test") if phase in self.job.data]
-        self.state.scores = {p: self.score(job.data[p], job.batching[p]) for p in phases}
+        phases = [phase for phase in ("dev", "test") if phase in self.job.data]
+        self.state.scores = {p: self._score_phase(p, self.job.data[p]) for p in phases}
         for phase, scores in self.state.scores.items():
             monitor.record(phase, self.state.step, scores)
 
     @explained("in an evaluation", "Lower the batch_size of dev_reader and test_reader.")
     def score(self, data: Examples, batching: ReaderConfig) -> dict[str, Any]:
         """Each row counts once, on one of the ranks."""
-        tally = self._evaluations.accumulator(data)
+        tally, losses = self._evaluations.accumulator(data), DatasetLosses(self.job, data, batching)
 
         def note(batch: Examples, rows: np.ndarray, outputs: Any) -> None:
-            tally.add(self.model.loss(outputs, batch), outputs, batch, rows)
+            tally.add(terms := self.model.loss(outputs, batch), outputs, batch, rows)
+            losses.add(terms, batch, rows)
 
         self.model.eval()
-        batches = batches_by_length(data.lengths, batching)
         begin = partial(self._tell, "on_eval_batch_begin")
-        for _ in self.parallel.eval_batches(data, batches, note, begin):
+        for _ in self.parallel.eval_batches(data, losses.batches, note, begin):
             if any(self.ranks.gather(signalled())):
                 raise Interrupted
-        scores = self._take(tally, training=False)
+        scores = self._take(tally, training=False) | losses.take()
         self._evaluations.observed[data.fingerprint()] = tally.taken
         return scores
 
@@ -199,13 +207,23 @@ class Trainer(Registrable):
         """What the Model observed of a phase's rows when they were last scored."""
         data, observed = self.job.data[phase], self._evaluations.observed
         if data.fingerprint() not in observed:  # A finished run was resumed.
-            self.score(data, self.job.batching[phase])
+            self._score_phase(phase, data)
         return observed.get(data.fingerprint(), {})  # A subclass may score other rows.
 
     @property
     def _evaluates_at_start(self) -> bool:
         stated = self.options.eval_on_start
         return self.model.evaluates_at_start if stated is None else stated
+
+    def _score_phase(self, phase: str, data: Examples) -> dict[str, Any]:
+        """`data` is its rows, or the first of them. Mere prompts have no loss."""
+        is_prompts = self.model.options.on_policy
+        scores = {} if is_prompts else self.score(data, self.job.batching[phase])
+        for callback in self.callbacks.values():
+            more, by_row = callback.evaluate(phase, len(data))
+            scores = scores | more
+            self._evaluations.add(data, by_row)
+        return scores
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():
@@ -273,9 +291,11 @@ class Trainer(Registrable):
         self._saved_at = time.monotonic()
 
     def _check_best_metric(self) -> None:
-        scores = self.score(self.job.data["dev"].take(np.arange(1)), self.job.batching["dev"])
+        dev = self.job.data["dev"]
+        scores = self._score_phase("dev", dev.take(np.arange(1)))
         names = [name for name, value in scores.items() if isinstance(value, int | float)]
-        require_metric(self.best_metric, names)
+        names += dataset_losses(dev, self.job.batching["dev"]).values()
+        require_metric(self.best_metric, list(dict.fromkeys(names)))
 
 
 def _every(interval: int | None, step: int) -> bool:

@@ -118,7 +118,7 @@ class ConversationReader(Reader):
         if assets.end_target is not None and "targets" in row:
             ends = template.end_ids
             row["targets"] = [assets.end_target if t in ends else t for t in row["targets"]]
-        return {**row, "source": record.source} if self.config.weights() else row
+        return self._with_origin(row, record)
 
     def prompt_row(self, record: Record, assets: Assets) -> Row:
         """Its prompt, with all that a Scorer sees of it. Only the model's positions limit it."""
@@ -174,6 +174,11 @@ class ConversationReader(Reader):
         """The source columns of the data's tables, if those that have any agree."""
         found = {columns for files in self._files for columns in files.found_sources() if columns}
         return list(found.pop()) if len(found) == 1 else None
+
+    def _with_origin(self, row: Row, record: Record) -> Row:
+        """Unlike `source`, `dataset` is no part of the fingerprint, which saved runs hold."""
+        names = ["source"] * bool(self.config.weights()) + ["dataset"] * (len(self._files) > 1)
+        return row | dict.fromkeys(names, record.source)
 
     def _template(self, assets: Assets) -> ChatTemplate:
         if assets.template is None:
@@ -249,7 +254,7 @@ class GrpoReader(ConversationReader):
             fault = ValueError if self.config.overflow == "error" else NothingToLearn
             remedy = "shorten it" + ", or raise max_seq_len" * (limit < assets.max_positions - 1)
             raise fault(f"the prompt takes {length} tokens, and {limit} are allowed; {remedy}")
-        return {**row, "source": record.source} if self.config.weights() else row
+        return self._with_origin(row, record)
 
 
 def _prompt_of(conversation: Conversation) -> Conversation:

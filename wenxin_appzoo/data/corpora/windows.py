@@ -60,6 +60,10 @@ class Windows(Examples):
         return lengths
 
     @property
+    def datasets(self) -> np.ndarray:
+        return self["source"]
+
+    @property
     def names(self) -> list[str]:
         return ["input_ids", "targets", "parts"]
 

@@ -31,6 +31,9 @@ class Decoding(Protocol):
     def keep(self, rows: Sequence[int]) -> None:
         """Drop all sequences but these, which are in ascending order."""
 
+    def fork(self, rows: Sequence[int]) -> None:
+        """As `keep`, but a sequence is copied for each further time that it is named."""
+
 
 class DecoderRuntime:
     def vision_inputs(
@@ -123,6 +126,16 @@ class EagerDecoding:
         self._visions = [self._visions[row] for row in rows]
         self._adapter_names = [self._adapter_names[row] for row in rows]
 
+    def fork(self, rows: Sequence[int]) -> None:
+        caches = self.caches
+        spans = {row: caches.read(row, 0, caches.lengths[row]) for row in set(rows)}
+        copies = [
+            (caches.limits[row], self._visions[row], self._adapter_names[row]) for row in rows
+        ]
+        self.keep([])
+        for index, row in zip([self.add(*copy) for copy in copies], rows, strict=True):
+            caches.append(index, spans[row])
+
     def _vision(self, counts: Sequence[int]) -> VisionInputs | None:
         """That of so many more tokens of each sequence."""
         fed = list(compress(zip(self._visions, self.caches.lengths, counts, strict=True), counts))
@@ -169,3 +182,5 @@ class _GraphDecoding:
     def keep(self, rows: Sequence[int]) -> None:
         self._mask, index = self._mask[list(rows)], paddle.to_tensor(list(rows))
         self._past = [paddle.gather(tensor, index) for tensor in self._past]
+
+    fork = keep

@@ -1,9 +1,11 @@
 """Choosing token after token for a batch of prompts."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import chain, zip_longest
 
 import numpy as np
+import paddle
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
@@ -23,32 +25,42 @@ def decode(
     limit: int,
     images: Sequence[Sequence[np.ndarray]] = (),
     constraints: Sequence[Constraint | None] = (),
+    seeds: Sequence[Sequence[int]] = (),
 ) -> Iterator[tuple[int, Reply, str]]:
     """For each token chosen: its prompt's index, the reply so far, and the text that it settled.
 
     `limit` is for a prompt and its reply together. `images` and `constraints` are those of each
-    prompt. Finished rows leave the batch.
+    prompt. Finished rows leave the batch. With `seeds`, a prompt is computed once, and gets a reply
+    for each of its own; the index is then the reply's.
     """
     if (longest := max(map(len, prompts))) >= limit:
         raise UserError(
             f"A prompt of {longest} tokens leaves no room in {limit}. Shorten it, or raise the "
             "reader's config.max_seq_len."
         )
-    samplers = [Sampler(options, ids, own) for ids, own in zip_longest(prompts, constraints)]
+    capacities = [min(len(ids) + options.max_new_tokens, limit) for ids in prompts]
+    decoding = runtime.start(capacities, list(map(runtime.vision_inputs, prompts, images)))
+    logits, settings = decoding.feed(prompts), [options] * len(prompts)
+    if seeds:
+        rows = [row for row, own in enumerate(seeds) for _ in own]
+        decoding.fork(rows)
+        logits, prompts = logits.gather(paddle.to_tensor(rows)), [prompts[row] for row in rows]
+        settings = [replace(options, seed=seed) for seed in chain(*seeds)]
+    samplers = [Sampler(*each) for each in zip_longest(settings, prompts, constraints)]
     replies = [
         Reply(assets.tokenizer, options, (), assets.end_ids, limit - len(ids)) for ids in prompts
     ]
-    capacities = [min(len(ids) + options.max_new_tokens, limit) for ids in prompts]
-    decoding = runtime.start(capacities, list(map(runtime.vision_inputs, prompts, images)))
-    running, tokens = list(range(len(prompts))), prompts
-    while running:
-        picked = pick_tokens([samplers[index] for index in running], decoding.feed(tokens))
+    running = list(range(len(prompts)))
+    while True:
+        picked = pick_tokens([samplers[index] for index in running], logits)
         for index, token in zip(running, picked, strict=True):
             if isinstance(token, Exception):
                 raise token
             yield index, replies[index], replies[index].add(token)
         rows = [row for row, index in enumerate(running) if not replies[index].finish_reason]
-        if 0 < len(rows) < len(running):
+        if not rows:
+            return
+        if len(rows) < len(running):
             decoding.keep(rows)
         running = [running[row] for row in rows]
-        tokens = [replies[index].tokens[-1:] for index in running]
+        logits = decoding.feed([replies[index].tokens[-1:] for index in running])

@@ -4,6 +4,8 @@ They come to lie in the order in which they are read. A matrix whose values are 
 as those of most published models are, is held so. Arithmetic stays fp32.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -12,10 +14,13 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from wenxin_appzoo.adapters.adapter import Adapter
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
-from wenxin_appzoo.checkpoints.param_state import to_array
+from wenxin_appzoo.checkpoints.param_state import on_host, to_array
+from wenxin_appzoo.common.registry import ADAPTERS
 from wenxin_appzoo.inference.compiling import is_stock
 from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.kernels.dense import folded
 from wenxin_appzoo.kernels.grouped import Groups
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
 from wenxin_appzoo.kernels.native import runs_natively
@@ -27,14 +32,27 @@ from wenxin_appzoo.quantization.matmuls import WeightOnlyLinear
 
 def prepack_weights(network: Decoder) -> None:
     """Afterwards the network can only generate: it cannot be trained or saved."""
-    if not (runs_natively(network.norm.weight) and is_stock(network)):
-        return
-    _prepack(network)
-    if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
-        network.embeddings["word"] = _PackedEmbedding(packed(to_array(table.weight).T))
-    for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
-        if compiled := _compiled(block):
-            block.forward = partial(_run, compiled, block)
+    if _can_prepack(network):
+        for layer in filter(is_stock, _linear_layers(network)):
+            layer.matmul = _Packed(packed(to_array(layer.weight)))
+            layer.weight._clear_data()
+        _compile(network)
+
+
+@contextmanager
+def prepacked_copy(network: Decoder) -> Iterator[None]:
+    """Within it, a network that is being trained generates from a copy, with adapters merged."""
+    with ExitStack() as undo:
+        if _can_prepack(network):
+            undo.callback(network.embeddings.update, {"word": network.embeddings["word"]})
+            for block in network.blocks:
+                undo.callback(_restore, block, vars(block).pop("forward", None))  # Of recompute.
+            for layer in _linear_layers(network):
+                if (weight := _merged(layer)) is not None:
+                    undo.callback(vars(layer).update, matmul=layer.matmul, wrappers=layer.wrappers)
+                    layer.matmul, layer.wrappers = _Packed(packed(weight)), []
+            _compile(network)
+        yield
 
 
 def packed(matrix: np.ndarray) -> Panels:
@@ -51,13 +69,44 @@ def _run(compiled: CompiledBlock, block: DecoderBlock, hidden: Tensor, context: 
     return compiled(hidden, angles.cos, angles.sin, cast(DecodeBatch, context.layout))
 
 
-def _prepack(layer: nn.Layer) -> None:
-    """Any other layer may read the weights of those below it."""
+def _can_prepack(network: Decoder) -> bool:
+    return runs_natively(network.norm.weight) and is_stock(network)
+
+
+def _linear_layers(layer: nn.Layer) -> Iterator[Linear]:
+    """Any layer that is not ours may read the weights of those below it."""
     if isinstance(layer, Linear) and layer.matmul is float_matmul:
-        layer.matmul = _Packed(packed(to_array(layer.weight)))
-        layer.weight._clear_data()
-    for inner in filter(is_stock, layer.children()):
-        _prepack(inner)
+        yield layer
+    for inner in layer.children():
+        if is_stock(inner, wrappers=Adapter):
+            yield from _linear_layers(inner)
+
+
+@paddle.no_grad()
+def _merged(layer: Linear) -> np.ndarray | None:
+    """None under a user's adapter, which need not be able to merge."""
+    if not layer.wrappers:
+        return to_array(layer.weight)
+    adapter: Any = layer.wrappers[0]
+    if len(layer.wrappers) > 1 or not ADAPTERS.is_built_in(adapter.options.adapter_type):
+        return None
+    if layer.weight.ndim == 2 and (factors := adapter.low_rank()):
+        return on_host(folded(layer.weight, *factors))
+    return adapter.merged_source()()
+
+
+def _compile(network: Decoder) -> None:
+    if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
+        network.embeddings["word"] = _PackedEmbedding(packed(to_array(table.weight).T))
+    for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
+        if compiled := _compiled(block):
+            block.forward = partial(_run, compiled, block)
+
+
+def _restore(block: nn.Layer, forward: Any) -> None:
+    vars(block).pop("forward", None)
+    if forward:
+        block.forward = forward
 
 
 def _compiled(block: nn.Layer) -> CompiledBlock | None:

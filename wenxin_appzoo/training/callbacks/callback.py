@@ -11,6 +11,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import CALLBACKS, Registrable
 from wenxin_appzoo.data.batching import BatchPlan
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.evaluation.bootstrap import Columns
 from wenxin_appzoo.training.job import Job
 from wenxin_appzoo.training.options import CallbackOptions, TrainerOptions
 
@@ -40,6 +41,10 @@ class Callback(Registrable):
     def on_train_begin(self, folder: Path, step: int) -> None:
         """One dev row has been evaluated before this, to check `best_metric`."""
 
+    def batches_for_update(self, batches: list[Examples], step: int) -> list[Examples]:
+        """In place of all ranks' micro-batches, alike on each rank. An empty one is skipped."""
+        return batches
+
     def on_step_begin(self, step: int) -> None:
         pass
 
@@ -53,6 +58,10 @@ class Callback(Registrable):
 
     def on_step_end(self, step: int) -> None:
         pass
+
+    def evaluate(self, phase: str, rows: int) -> tuple[dict[str, Any], Columns]:
+        """Further scores of so many first rows of `dev` or `test`, and any values by row."""
+        return {}, {}
 
     def metrics(self, training: bool) -> dict[str, Any]:
         """To log with the Model's, for the training or evaluation batches since the last call."""

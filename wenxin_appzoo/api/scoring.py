@@ -1,0 +1,76 @@
+"""What a run's Scorers need: a layout that can generate, and the prompts of its rows."""
+
+from collections.abc import Mapping
+
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.config import Config
+from wenxin_appzoo.data.conversations.prompts import records_in
+from wenxin_appzoo.data.conversations.readers import ConversationReader
+from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.evaluation.completion import Completion
+from wenxin_appzoo.evaluation.scorer import Scorers
+from wenxin_appzoo.inference.generation.structure import Structure
+from wenxin_appzoo.models.model_options import Inputs
+
+_LOGGED = """loss perplexity acc reward reward_chosen reward_rejected reward_margin kl clip_ratio
+truncated unscored completion_length frac_reward_zero_std samples step phase epoch grad_norm
+learning_rate"""
+
+
+def load_prompts(
+    config: Config, inputs: Inputs, data: Mapping[str, Examples]
+) -> dict[str, Examples]:
+    """Those of the dev and test rows, by phase. Every Scorer must be able to score its rows."""
+    trainer, model = config.trainer, inputs.model
+    if not (data and (trainer.scorers or model.on_policy)):
+        if trainer.generation:
+            config.note_unused({"trainer.generation": "there are no trainer.scorers"})
+        return {}
+    _check_settings(config, inputs)
+    rewards = Scorers(model.reward_scorers, "model.rewards")
+    scorers = Scorers([*model.reward_scorers, *trainer.scorers], "trainer.scorers")
+    if taken := sorted(scorers.by_name.keys() & _LOGGED.split()):
+        raise UserError(f"The log already has a '{taken[0]}'. Give that scorer another `name`.")
+    prompts = {}
+    for phase, examples in data.items():
+        if phase != "train":
+            reader = inputs.readers[phase]
+            assert isinstance(reader, ConversationReader)
+            prompts[phase] = examples if model.on_policy else reader.prompts(inputs.assets)
+            _check_rows(scorers, prompts[phase])
+        elif model.on_policy:
+            _check_rows(rewards, examples)
+    if trainer.scorers and not prompts:
+        message = "these score dev rows. Add a dev_reader, or a validation_split to train_reader."
+        raise config.error("trainer.scorers", message)
+    return prompts
+
+
+def _check_settings(config: Config, inputs: Inputs) -> None:
+    trainer, layout = config.trainer, config.trainer.parallel
+    if not (inputs.model.generates and isinstance(inputs.first_reader, ConversationReader)):
+        message = (
+            f"these score replies to conversations, which a {inputs.model.type} does not give."
+        )
+        raise config.error("trainer.scorers", f"{message} Remove them.")
+    splits = {"tp_size": layout.tp_size > 1, "pp_size": layout.pp_size > 1}
+    splits["sharding_stage"] = layout.sharding_stage == 3
+    for key in filter(splits.get, splits):
+        user = inputs.model.type if inputs.model.on_policy else "trainer.scorers"
+        raise config.error(
+            f"trainer.parallel.{key}",
+            f"{user} generates, for which each rank needs the whole model. Use data parallelism, "
+            "with a sharding_stage of at most 2.",
+        )
+    generation = trainer.generation
+    if generation and (Structure.of(generation, []) or generation.enable_thinking is not None):
+        raise config.error(
+            "trainer.generation",
+            "response_format, tool_choice and enable_thinking do not apply in training. Remove "
+            "them; the last is a key of the reader's config.",
+        )
+
+
+def _check_rows(scorers: Scorers, prompts: Examples) -> None:
+    for record in records_in(prompts):
+        scorers.check(Completion(text="", **record))
