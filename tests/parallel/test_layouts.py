@@ -41,6 +41,12 @@ def judged(folder):
     write_feedback_tasks(folder)
 
 
+def taught(folder):
+    set_up(folder)
+    write_decoder(folder / "teacher", seed=1)
+
+
+TEACHER = ["model.teacher.path=teacher", "model.teacher.top_k=8"]
 images = write_picture_tasks  # Of rows with and without, so that a rank often has none.
 EMBEDDER = set_up_embedding, "embedding.json", BATCH_OF_64
 ON_A_DECODER = partial(set_up_embedding, write_model=write_decoder), *EMBEDDER[1:]
@@ -76,6 +82,7 @@ CASES = {
             (images, "sft.json", TOWER),
             (images, "dpo.json", [*LORA, *RECOMPUTE]),
             (judged, "reward.json", []),
+            (taught, "sft.json", [*TEACHER, *RECOMPUTE]),
             EMBEDDER,
         ],
     ),
@@ -88,7 +95,7 @@ CASES = {
             (judged, "reward.json", LORA),
         ],
     ),
-    "pp 2": (layout(pp_size=2), [(tied, "sft.json", [])]),
+    "pp 2": (layout(pp_size=2), [(tied, "sft.json", []), (taught, "sft.json", [*TEACHER, *LORA])]),
     "pp 4": (layout(pp_size=4, pp_partition_method="uniform"), [(tied, "dpo.json", LORA)]),
     "dp 2 x pp 2": (layout(2, pp_size=2), [(tied, "sft.json", [])]),
     "tp 2 x pp 2": (

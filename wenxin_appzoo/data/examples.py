@@ -135,6 +135,13 @@ class Examples:
         fingerprint = mark and sha256(f"{self.fingerprint()}{mark}".encode()).hexdigest()[:16]
         return Examples({**self._columns, name: column}, fingerprint)
 
+    def with_ragged(
+        self, columns: Mapping[str, tuple[np.ndarray, np.ndarray]], fingerprint: str
+    ) -> "Examples":
+        """More columns, each as its values and how many each row has. Mapped ones are not read."""
+        added = {name: _Ragged(*column) for name, column in columns.items()}
+        return Examples(self._columns | added, fingerprint)
+
     def with_values(self, **values: np.ndarray) -> "Examples":
         """Other values in some columns, as many in each row as before."""
         changed = {name: _Ragged(it, self._columns[name].lengths) for name, it in values.items()}

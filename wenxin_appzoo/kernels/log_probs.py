@@ -1,5 +1,6 @@
 """The log-probability of each target token, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -15,10 +16,19 @@ LOGITS_AT_ONCE = 1 << 25
 # Each chunk reads the whole head, and adds a whole gradient. A GPU would wait for its memory.
 LOGITS_AT_ONCE_ON_DEVICE = 1 << 27
 
+# From the fp32 logits of some rows, which it may overwrite, to their values and the gradient of
+# the negated values. Of values with several columns, only the first has a gradient.
+Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+
 
 def log_probs(hidden: Tensor, head: Tensor, targets: Tensor, tied: bool) -> Tensor:
     """`head` is `[hidden, vocabulary]`, or if `tied`, the embedding `[vocabulary, hidden]`."""
-    return _log_probs(hidden, head, targets, tied, paddle.is_grad_enabled())
+    return over_logits(hidden, head, tied, lambda logits, rows: score(logits, targets[rows]))
+
+
+def over_logits(hidden: Tensor, head: Tensor, tied: bool, objective: Objective) -> Tensor:
+    """Each token's values, from a chunk of logits at a time."""
+    return _over_logits(hidden, head, tied, objective, paddle.is_grad_enabled())
 
 
 def rows_at_once(head: Tensor, tied: bool) -> int:
@@ -32,8 +42,8 @@ def log_probs_reference(hidden: Tensor, head: Tensor, targets: Tensor, tied: boo
 
 
 @differentiable
-def _log_probs(
-    hidden: Tensor, head: Tensor, targets: Tensor, tied: bool, learning: bool
+def _over_logits(
+    hidden: Tensor, head: Tensor, tied: bool, objective: Objective, learning: bool
 ) -> tuple[Tensor, Backward]:
     """A frozen head needs only each token's gradient, which the forward pass can find at once.
     A trainable head needs the incoming gradient first, so it computes the logits again.
@@ -44,8 +54,7 @@ def _log_probs(
 
     def scored(rows: slice) -> tuple[Tensor, Tensor]:
         logits = matmul(states[rows], matrix, transpose_b=tied).astype("float32")
-        score = _score if runs_natively(logits) else score_reference
-        picked, errors = score(logits, targets[rows])
+        picked, errors = objective(logits, rows)
         return picked, errors.astype(states.dtype)
 
     for rows in chunks:
@@ -57,6 +66,8 @@ def _log_probs(
 
     @paddle.no_grad()
     def backward(gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = gradient if gradient.ndim == 1 else gradient[:, 0]
+
         def weighted(x: Tensor, rows: slice = slice(None)) -> Tensor:
             return x[rows].astype("float32") * -gradient[rows].unsqueeze(1)
 
@@ -70,6 +81,11 @@ def _log_probs(
         return weighted(paddle.concat(slopes)).astype(hidden.dtype), d_head
 
     return paddle.concat(results), backward
+
+
+def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """As `score_reference`, but it may overwrite the logits."""
+    return (_score if runs_natively(logits) else score_reference)(logits, targets)
 
 
 def score_reference(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,13 +8,16 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import INFERENCES
 from wenxin_appzoo.data.examples import Examples, positions
 from wenxin_appzoo.data.images import images_of
 from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.kernels.batched_cache import BatchedLayout
 from wenxin_appzoo.kernels.causal import SharedPrefix
+from wenxin_appzoo.kernels.distillation import TopK
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
+from wenxin_appzoo.models.language_teacher import IDS, PROBS, teacher_in
 from wenxin_appzoo.models.metrics import perplexity_estimates, perplexity_of
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import PretrainOptions, SftOptions
@@ -40,7 +43,11 @@ class LanguageModel(Model):
         return self.outputs(self.network(*self.inputs(batch)), batch)
 
     def inputs(self, batch: Examples) -> tuple[Any, ...]:
-        ids, learned, parts = batch["input_ids"], batch["targets"] >= 0, self.parts(batch)
+        return self.inputs_with(batch, self.parts(batch))
+
+    def inputs_with(self, batch: Examples, parts: np.ndarray) -> tuple[Any, ...]:
+        """For rows that are laid out as `parts` says, whichever Model they were read for."""
+        ids, learned = batch["input_ids"], batch["targets"] >= 0
         vision, forks = self._vision(batch, everywhere=True), None
         if "branches" in batch.names and batch["branches"].size:
             parts, forks = _with_branches(batch, parts)
@@ -102,17 +109,41 @@ class LanguageModel(Model):
 
 
 class Sft(LanguageModel):
+    """For rows that a teacher has scored, `outputs` has a second column: each token's loss."""
+
     Options: ClassVar[type] = SftOptions
 
+    def outputs(self, hidden: Tensor, batch: Examples) -> Tensor:
+        teacher = teacher_in(self.options)
+        if not teacher or not (IDS in batch.names or self.training):
+            return super().outputs(hidden, batch)
+        if IDS not in batch.names:
+            raise UserError(
+                "model.teacher: the training rows lack the teacher's probabilities. In "
+                f"{self.options.type}'s Options, prepare_data must apply that of its base."
+            )
+        targets = paddle.to_tensor(batch["targets"][batch["targets"] >= 0], "int64")
+        ids, probs = (batch[name].reshape(len(targets), -1) for name in (IDS, PROBS))
+        taught = TopK(paddle.to_tensor(ids, "int64"), paddle.to_tensor(probs))
+        losses, log_probs = self.network.distillation_loss(
+            hidden, targets, taught, teacher.temperature, teacher.weight
+        )
+        return paddle.stack([log_probs, losses], axis=1)
+
     def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
-        return {"cross_entropy": -outputs.sum()}
+        if IDS not in batch.names:
+            return {"cross_entropy": -outputs.sum()}
+        # The terms are apart only for the log. The second carries the gradient of their sum.
+        hard = outputs[:, 0].detach() * (self.options.teacher.weight - 1)
+        return {"cross_entropy": hard.sum(), "teacher_loss": (outputs[:, 1] - hard).sum()}
 
     def count(self, term: str, batch: Examples) -> float:
         return int((batch["targets"] >= 0).sum())
 
     def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
         ends = np.cumsum([(targets >= 0).sum() for targets in batch.each("targets")])
-        rows = np.split(outputs.detach().numpy(), ends[:-1])
+        log_probs = outputs[:, 0] if IDS in batch.names else outputs
+        rows = np.split(log_probs.detach().numpy(), ends[:-1])
         return {"sum_and_count": np.array([[row.sum(dtype=float), len(row)] for row in rows])}
 
     def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -125,7 +156,10 @@ class Sft(LanguageModel):
 
 
 class Pretrain(Sft):
-    """Every token is learned. A row may be several `parts` that do not see each other."""
+    """Every token is learned. A row may be several `parts` that do not see each other.
+
+    Its options have no `teacher`, whose cache would be some hundred times a corpus's size.
+    """
 
     Options = PretrainOptions
 

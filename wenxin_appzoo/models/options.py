@@ -1,6 +1,6 @@
 """Options of the built-in Models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -12,10 +12,11 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.reader import Reader
-from wenxin_appzoo.models import distillation, vocabulary
+from wenxin_appzoo.models import distillation, language_teacher, vocabulary
 from wenxin_appzoo.models.choices import Choices, LabelChoices, TagChoices
 from wenxin_appzoo.models.class_weights import ClassWeightOptions
 from wenxin_appzoo.models.distillation import Teacher
+from wenxin_appzoo.models.language_teacher import LanguageTeacher, teacher_in
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions
 from wenxin_appzoo.models.optimization import Optimization
 from wenxin_appzoo.models.pooling_options import PoolingOptions, pools, with_pretrained_pooling
@@ -230,6 +231,30 @@ class LanguageOptions(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class SftOptions(LanguageOptions):
     reader_type = "SftReader"
+    local_keys = (*LanguageOptions.local_keys, "teacher")
+
+    teacher: LanguageTeacher | None = option(None, "Knowledge distillation from another model.")
+
+    def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
+        options = super().validate(config, saved, trained)
+        if teacher_in(self) and config.trainer.is_do_train:
+            language_teacher.check_student(config, self.type)
+        return options
+
+    def prepare_data(self, config: RunConfig, inputs: Inputs) -> Callable[[Examples], Examples]:
+        if teacher := teacher_in(self):
+            return language_teacher.with_teacher(config, inputs, teacher)
+        return super().prepare_data(config, inputs)
+
+    def check_data(self, config: RunConfig, inputs: Inputs, data: Mapping[str, Examples]) -> None:
+        super().check_data(config, inputs, data)
+        if (teacher := teacher_in(self)) and "train" in data:
+            language_teacher.check_lengths(config, teacher, data["train"])
+
+    def resume_signature(self) -> dict[str, Any]:
+        """The teacher's weights are in the fingerprint of the training data."""
+        teacher = teacher_in(self)
+        return super().resume_signature() | {"teacher": teacher and teacher.settings}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.kernels.activations import geglu, swiglu
 from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.causal import CausalLayout, SharedPrefix
+from wenxin_appzoo.kernels.distillation import TopK, distillation_loss
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import PaddedCache
 from wenxin_appzoo.kernels.log_probs import log_probs
@@ -114,9 +115,18 @@ class Decoder(Layer):
         return self.embeddings["word"].logits(hidden) if self.head is None else self.head(hidden)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        tied = self.head is None
-        weight = (self.embeddings["word"] if tied else self.head).weight
-        return self.wrapped(log_probs)(hidden, weight, targets, tied)
+        return self.wrapped(log_probs)(hidden, self.head_weight, targets, self.head is None)
+
+    def distillation_loss(
+        self, hidden: Tensor, targets: Tensor, teacher: TopK, temperature: float, weight: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and its target's log-probability. The head must not be split."""
+        head, tied = self.head_weight, self.head is None
+        return distillation_loss(hidden, head, targets, tied, teacher, temperature, weight)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.embeddings["word"] if self.head is None else self.head).weight
 
     def _last_block(self, hidden: Tensor, context: Context) -> Tensor:
         """A block that takes `wanted` saves the work on the other tokens."""
