@@ -7,7 +7,7 @@ from pathlib import Path
 from workloads import CONFIGS, MINILM, PROMPTS, SMOLLM
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = ("classify", "sft", "dpo", "predict", "generate", "embed", "embed_training")
+WORKLOADS = ("classify", "sft", "dpo", "grpo", "predict", "generate", "embed", "embed_training")
 # The training peers' best allocator settings. The product sets its own.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 
@@ -69,7 +69,8 @@ def _training(workload: str) -> Comparison:
     library, suffix = ("transformers", "tsv") if workload == "classify" else ("trl", "json")
     ours, data = Side(workload, _train(workload), [workload]), f"{workload}.{suffix}"
     peer = Side(library, [HERE / "peers.py", workload, data], [workload], ALLOCATOR)
-    return Comparison([Line(ours, peer, "pairs/s" if workload == "dpo" else "rows/s")])
+    unit = {"dpo": "pairs/s", "grpo": "completions/s"}.get(workload, "rows/s")
+    return Comparison([Line(ours, peer, unit)])
 
 
 def _prediction() -> Comparison:

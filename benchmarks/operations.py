@@ -8,6 +8,7 @@ Attention scores, norms, LoRA's own small matrices and any recomputation are lef
 - Under LoRA the weights are frozen, so training costs two. DPO adds one for the reference, and
   holds each prompt once, as SFT does a batch's common opening. The language-model head runs only at
   learned positions.
+- GRPO passes each prompt and completion three times: to sample, forward and backward.
 - Generation runs the layers on all tokens but the last, and the head once for each new token.
 
 python operations.py WORKLOAD [PROMPTS] prints the estimate, and the rows or tokens that it is for.
@@ -59,6 +60,18 @@ def of_rows(workload: str) -> dict[str, int]:
     return {"operations": FORWARD_PASSES[workload] * forward, "count": len(rows)}
 
 
+def of_grpo() -> dict[str, int]:
+    """How many tokens are sampled is known only after the run."""
+    config = load_config(CONFIGS / "grpo.json", (), "train")
+    inputs = find_inputs(config, resume=False, weights=False)
+    network, rows = inputs.saved.network, inputs.first_reader.load(inputs.assets)
+    return {
+        "operations": 3 * decoder_forward(network, int(rows.lengths.sum()), 0),
+        "per_completion_token": 3 * decoder_forward(network, 1, 1),
+        "count": len(rows) * inputs.model.num_generations,
+    }
+
+
 def of_embedding() -> dict[str, int]:
     saved, texts = find_model(MINILM, weights=False), queries()
     tokens = sum(map(len, saved.tokenizer().ids(texts, special=True)))
@@ -75,4 +88,5 @@ if __name__ == "__main__":
     if (name := sys.argv[1]) == "generate":
         print(json.dumps(of_generation(int(sys.argv[2]))))
     else:
-        print(json.dumps(of_embedding() if name == "embed" else of_rows(name)))
+        own = {"embed": of_embedding, "grpo": of_grpo}
+        print(json.dumps(own[name]() if name in own else of_rows(name)))

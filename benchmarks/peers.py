@@ -61,11 +61,23 @@ def dpo(data: Path) -> float:
     return with_trl("DPO", rows, ["chosen", "rejected"], per_device_train_batch_size=4)
 
 
+def grpo(data: Path) -> float:
+    def shortness(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+        return [-len(reply["content"]) for [reply] in completions]
+
+    prompts = json.loads(data.read_text(encoding="utf-8"))
+    rows = [{"prompt": [turn("user", row["prompt"])]} for row in prompts]
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 48}
+    return with_trl("GRPO", rows, [], {"reward_funcs": shortness}, shuffle_dataset=False, **sizes)
+
+
 def turn(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def with_trl(kind: str, rows: list[dict[str, Any]], answers: list[str], **settings: Any) -> float:
+def with_trl(
+    kind: str, rows: list[dict[str, Any]], answers: list[str], more: Any = (), **settings: Any
+) -> float:
     import datasets
     import peft
     import trl
@@ -74,8 +86,8 @@ def with_trl(kind: str, rows: list[dict[str, Any]], answers: list[str], **settin
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)
 
     def length(row: dict[str, Any]) -> int:
-        chats = (tokenizer.apply_chat_template(row["prompt"] + row[key]) for key in answers)
-        return max(len(chat["input_ids"]) for chat in chats)
+        chats = [row["prompt"] + row[key] for key in answers] or [row["prompt"]]
+        return max(len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats)
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = getattr(trl, f"{kind}Config")(
@@ -96,6 +108,7 @@ def with_trl(kind: str, rows: list[dict[str, Any]], answers: list[str], **settin
             train_dataset=datasets.Dataset.from_list(sorted(rows, key=length)),
             processing_class=tokenizer,
             peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
+            **dict(more),
         )
         return trainer.train().metrics["train_runtime"]
 
@@ -103,5 +116,7 @@ def with_trl(kind: str, rows: list[dict[str, Any]], answers: list[str], **settin
 if __name__ == "__main__":
     torch.set_num_threads(default_threads())
     with redirect_stdout(sys.stderr):
-        seconds = {"classify": classify, "sft": sft, "dpo": dpo}[sys.argv[1]](Path(sys.argv[2]))
+        seconds = {"classify": classify, "sft": sft, "dpo": dpo, "grpo": grpo}[sys.argv[1]](
+            Path(sys.argv[2])
+        )
     print(json.dumps({"seconds": seconds, **peak_memory("cpu")}))

@@ -60,7 +60,9 @@ def measure(plan: Comparison, folder: Path, repeats: int) -> tuple[dict[str, lis
         for side in plan.sides:
             figures = json.loads(python(side.command, folder, side.environment))
             memory = figures["peak_memory_mb"] / 1024
-            run = Run(seconds=seconds(figures), memory_gb=memory, **work[side.name])
+            own = work[side.name]
+            sampled = own.get("per_completion_token", 0) * figures.get("completion_tokens", 0)
+            run = Run(seconds(figures), own["count"], own["operations"] + sampled, memory)
             runs[side.name].append(run)
             tell(
                 f"{repeat}/{repeats} {side.name}: {run.count} in {run.seconds:.2f} s, "

@@ -28,6 +28,11 @@ def write_slices(data: Path, folder: Path) -> None:
     for name, content in {
         "sft": instructions[:48],
         "dpo": [pair for pair in pairs if _characters(pair) <= 1600][:16],
+        "grpo": [
+            {"prompt": row["instruction"]}
+            for row in instructions
+            if not row["input"] and len(row["instruction"]) < 80
+        ][:12],
         "instructions_train": instructions[:200],
         "instructions_dev": instructions[200:250],
         "short_pairs": sorted(pairs, key=_characters)[:32],

@@ -176,6 +176,7 @@ def _task_names(t: Translate) -> dict[str, str]:
         "Dpo": t("Preferences (DPO)"),
         "Reward": t("Preferences: reward model"),
         "Kto": t("Good and bad replies (KTO)"),
+        "Grpo": t("Rewards (GRPO)"),
         "Pretrain": t("Pretraining"),
     }
 

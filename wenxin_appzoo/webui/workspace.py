@@ -47,6 +47,7 @@ EXAMPLES = {
         "masked_lm": {"MaskedLM": "domain"},
         "sft": {"Sft": "sft"},
         "dpo": {"Dpo": "dpo", "Reward": "reward", "Kto": "kto"},
+        "grpo": {"Grpo": "grpo"},
         "pretraining": {"Pretrain": "continue_on_text"},
     }.items()
     for model, name in names.items()

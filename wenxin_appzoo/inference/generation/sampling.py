@@ -9,6 +9,8 @@ from wenxin_appzoo.common.errors import NotFinite
 from wenxin_appzoo.inference.generation.constraint import Constraint
 from wenxin_appzoo.inference.generation.options import Generation
 
+_BLOCK = 256
+
 
 class Sampler:
     """Picks the tokens of one reply. It shares no state, so a batch cannot change its draws."""
@@ -28,8 +30,7 @@ class Sampler:
     def pick(self, logits: np.ndarray) -> int:
         """The next token, from logits of shape [vocabulary]. It counts in later penalties."""
         tokens, probabilities = self.candidates(logits)
-        token = tokens[0] if len(tokens) == 1 else self._random.choice(tokens, p=probabilities)
-        return self.note(int(token))
+        return self.note(int(tokens[_drawn(probabilities, self.draw()) if len(tokens) > 1 else 0]))
 
     def note(self, token: int) -> int:
         """The reply has gained this token."""
@@ -39,7 +40,7 @@ class Sampler:
         return token
 
     def draw(self) -> float:
-        """The random number for a token that is chosen elsewhere, from 0 up to 1."""
+        """The random number for a token, from 0 up to 1."""
         return self._random.random()
 
     def penalties(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -74,7 +75,8 @@ class Sampler:
             return np.array([best]), np.ones(1)
 
         tokens = _top_k(scores, options.top_k)
-        weights = np.exp((scores[tokens] - scores[best]) / options.temperature)
+        weights = (scores if len(tokens) == len(scores) else scores[tokens]) - scores[best]
+        np.exp(np.divide(weights, options.temperature, out=weights), out=weights)
         if options.top_p < 1:
             kept = _top_p(weights / weights.sum(), options.top_p)
             tokens, weights = tokens[kept], weights[kept]
@@ -91,6 +93,15 @@ class Sampler:
         if self.constraint:
             return np.where(self.constraint.allowed(len(scores)), scores, -np.inf)
         return scores
+
+
+def _drawn(probabilities: np.ndarray, draw: float) -> int:
+    """Where their running sum passes `draw`. Such a sum is slow, so a block is found first."""
+    sums = np.add.reduceat(probabilities, np.arange(0, len(probabilities), _BLOCK)).cumsum()
+    block = int(sums.searchsorted(left := draw * sums[-1], "right"))
+    own = probabilities[block * _BLOCK :][:_BLOCK].cumsum()
+    within = own.searchsorted(left - (sums[block - 1] if block else 0), "right")
+    return block * _BLOCK + int(min(within, own.argmax()))  # Rounding must not pick a 0.
 
 
 def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
