@@ -246,7 +246,12 @@ CALLBACKS = Registry(
     Wandb=_built_in("training.callbacks.trackers", "Wandb", "Callback"),
     Mlflow=_built_in("training.callbacks.trackers", "Mlflow", "Callback"),
 )
-SCORERS = Registry("Scorer", default="Regex", package="wenxin_appzoo.evaluation.scorers")
+SCORERS = Registry(
+    "Scorer",
+    default="Regex",
+    package="wenxin_appzoo.evaluation.scorers",
+    RewardModel=_built_in("api.reward_scorer", "RewardModel", home="evaluation.scorers.reward"),
+)
 TRAINERS = Registry("Trainer", default="Trainer", Trainer=_built_in("training.trainer", "Trainer"))
 INFERENCES = Registry(
     "Inference",

@@ -5,7 +5,9 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +37,20 @@ def text_scores(outputs: Sequence[str], references: Sequence[str]) -> dict[str, 
     return {"bleu": _bleu(outputs, references)} | {name: fmean(it) for name, it in rouge.items()}
 
 
+def sentence_rouge(output: str, reference: str, n: int | None) -> float:
+    """The F1 of ROUGE-n, or with no `n` of ROUGE-L."""
+    ours, theirs = _words(output), _words(reference)
+    return _rouge_n(ours, theirs, n) if n else _rouge_l(ours, theirs)
+
+
+def sentence_bleu(output: str, reference: str) -> float:
+    return min(_metric().sentence_score(_spaced(output), [_spaced(reference)]).score / 100, 1.0)
+
+
+def has_cjk(text: str) -> bool:
+    return bool(_CJK.search(text))
+
+
 def _spaced(text: str) -> str:
     return _CJK.sub(r" \g<0> ", text)
 
@@ -44,17 +60,22 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text) or text.split()  # Symbols count when they are all there is.
 
 
-def _bleu(outputs: Sequence[str], references: Sequence[str]) -> float:
+@cache
+def _metric() -> Any:
     from sacrebleu.metrics.bleu import BLEU  # Slow to import.
 
     # Without effective_order, perfect outputs of under four tokens would score 0.
-    metric = BLEU(effective_order=True, force=True)
+    return BLEU(effective_order=True, force=True)
+
+
+def _bleu(outputs: Sequence[str], references: Sequence[str]) -> float:
+    metric = _metric()
     sums = np.zeros(10, np.int64)  # A part at a time, as it holds every n-gram of what it is given.
     for ours, theirs in zip(in_chunks(outputs, _ROWS), in_chunks(references, _ROWS), strict=True):
         part = metric.corpus_score([*map(_spaced, ours)], [[*map(_spaced, theirs)]])
         sums += [*part.counts, *part.totals, part.sys_len, part.ref_len]
     *grams, length, wanted = sums.tolist()
-    result = BLEU.compute_bleu(grams[:4], grams[4:], length, wanted, "exp", effective_order=True)
+    result = metric.compute_bleu(grams[:4], grams[4:], length, wanted, "exp", effective_order=True)
     return min(result.score / 100, 1.0)  # Rounding can pass 100.
 
 

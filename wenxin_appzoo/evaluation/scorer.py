@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,13 +11,21 @@ import numpy as np
 
 from wenxin_appzoo.common.config.options import REQUIRED, TypedOptions, option
 from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import SCORERS, Registrable
 from wenxin_appzoo.evaluation.completion import Completion
 
 
+class Unscored(ValueError):
+    """Why a reply gets no score, for a warning that counts such replies."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScorerOptions(TypedOptions):
-    registry, has_default_type = SCORERS, True
+    registry = SCORERS
+    # For a config from a browser: why it may not have this Scorer, and the keys that name no file.
+    needs_trust: ClassVar[str] = ""
+    never_paths: ClassVar[tuple[str, ...]] = ()
 
     type: str = option(REQUIRED, "The registered class to use.")
     name: str | None = option(
@@ -52,7 +61,23 @@ class Scorer(Registrable):
         raise NotImplementedError
 
     def score_batch(self, completions: Sequence[Completion]) -> Sequence[float | None]:
-        return list(map(self.score, completions))
+        outcomes: list[float | Unscored | None] = []
+        for completion in completions:
+            try:
+                outcomes.append(self.score(completion))
+            except Unscored as reason:
+                outcomes.append(reason)
+        return self.counted(outcomes)
+
+    def counted(self, outcomes: Sequence[float | Unscored | None]) -> list[float | None]:
+        """With None for each `Unscored`, after one warning for them all."""
+        if reasons := Counter(str(it) for it in outcomes if isinstance(it, Unscored)):
+            usual = "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(3))
+            log.warning(
+                f"The scorer '{self.options.metric}' left {reasons.total()} of {len(outcomes)} "
+                f"replies unscored: {usual}."
+            )
+        return [None if isinstance(it, Unscored) else it for it in outcomes]
 
 
 class Scorers:
@@ -103,19 +128,20 @@ def _scored(name: str, scorer: Scorer, completions: Sequence[Completion]) -> lis
 def _culprit(
     scorer: Scorer, completions: Sequence[Completion], error: Exception
 ) -> tuple[Completion, Exception]:
-    """The first reply that also fails alone."""
+    """The first reply that fails in the same way alone."""
     for completion in completions:
         try:
             scorer.score_batch([completion])
         except Exception as own:
-            return completion, own
+            if type(own) is type(error):  # A function may need a whole group.
+                return completion, own
     return completions[0], error
 
 
 def _number(name: str, completion: Completion, score: Any) -> float:
     if score is None:
         return math.nan
-    if isinstance(score, str) or np.ndim(score) or not hasattr(score, "__float__"):
+    if isinstance(score, str) or not hasattr(score, "__float__") or np.ndim(score):
         raise _fault(name, completion, f"gave {score!r:.60}, which is not a number")
     if not math.isfinite(number := float(score)):
         raise _fault(name, completion, f"gave {number}")

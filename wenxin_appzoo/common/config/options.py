@@ -118,6 +118,8 @@ def _dispatch_schema(registry: Registry, has_default: bool) -> Schema:
     schemas = {name: object_schema(registry.options_of(name)) for name in registry.names}
     typed = {"type": "object", "required": ["type"]}
     usual: Schema = schemas[registry.default] if has_default else {"anyOf": list(schemas.values())}
+    if all("type" in schema["required"] for schema in schemas.values()):
+        usual = {"properties": {}, "required": ["type"]}  # No default's keys bind the others.
     names = {"title": registry.kind, "enum": registry.names}
     return {
         "type": "object",
