@@ -10,7 +10,8 @@ from tests.scoring import reply, scorers, scores
 from tests.servers import ask
 from tests.support import assert_same_weights, last_weights
 from tests.thinking import DATA
-from wenxin_appzoo.common.runtime import device_in_use
+from wenxin_appzoo.common.runtime import device_in_use, threads_in_use
+from wenxin_appzoo.kernels import native
 
 TEXTS = ["blue", "no idea", "<think>hm</think>blue", "", "<think>never ends", "</s>白" * 50]
 REPLIES = [reply(text, prompt=ask("sky")) for text in TEXTS]
@@ -42,8 +43,12 @@ def test_another_kind_of_model_or_too_long_a_prompt_is_refused(block, decoder):
         scorers(block).check(reply("", prompt=ask("a" * 200)))
 
 
-def test_it_leaves_a_run_as_it_would_have_been(block, own_classes, language_tasks):
-    listed, found = scorers(block), []
+def test_it_leaves_a_run_as_it_would_have_been(block, own_classes, language_tasks, monkeypatch):
+    listed, found, threads = scorers(block), [], []
+    # Each model that loads tells the kernels a number of threads, which is the whole process's.
+    monkeypatch.setattr(
+        native, "threads_in_use", lambda: threads.append(threads_in_use()) or threads[-1]
+    )
 
     def state():
         return device_in_use(), paddle.is_grad_enabled(), paddle.is_autocast_enabled()
@@ -57,6 +62,7 @@ def test_it_leaves_a_run_as_it_would_have_been(block, own_classes, language_task
 
     settings = ['model.lora={"dropout": 0.5}', "trainer.thread_num=3", f"{DATA}.epoch=2"]
     wenxin.train("sft.json", [*settings, 'trainer.callbacks=[{"type": "Rating"}]'])
+    assert set(threads) == {3}
     wenxin.train("sft.json", [*settings, "trainer.output_path=plain"])
     assert_same_weights(last_weights("run"), last_weights("plain"))
     assert found == [pytest.approx(scores(block, REPLIES), abs=1e-5)] * 4

@@ -9,7 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.scoring import reply, score, scorers, scores
-from wenxin_appzoo import UserError
+from tests.serving.tools import TEMPLATE_WITH_TOOLS
+from tests.support import write
+from tests.thinking import loaded
+from wenxin_appzoo import Completion, UserError
+from wenxin_appzoo.data.conversations.prompts import records_in
 from wenxin_appzoo.evaluation import patterns
 from wenxin_appzoo.webui.confinement import confine
 from wenxin_appzoo.webui.workspace import Workspace
@@ -67,7 +71,7 @@ NUMBERS = {
     "15000": ["1.5万", "1.5 万元", "一万五", "1万5千", "一点五万", "1.5e4", r"1.5 \times 10^{4}"],
     "120000000": ["1亿2000万", "一亿两千万", "120 million"],
     "1010": ["一千零一十", "一千零十", "一〇一〇"],
-    "105": ["一百零五"],
+    "10005": ["一万零五", "1万零5", "_10005_"],
     "150000": ["十五万", "15万"],
     "3000000000000": ["三万亿"],
     "3": ["3千克", "三千米", "一共三个", r"\boxed{3\text{ cm}}", r"\boxed{3^\circ}", "x_1 = 3"],
@@ -93,7 +97,8 @@ def test_a_number_is_found_however_it_is_written():
         assert [text for text in texts if score(NUMBER, text, "17") != 0] == []
     assert [text for text in NOT_TWO if score(NUMBER, text, "2") != 0] == []
     assert score(NUMBER, "72", "48/2 = <<48/2=24>>24 clips.\n#### 72") == 1
-    assert score(NUMBER, "0.5%", "50%") == 0
+    assert score(NUMBER, "0.5%", "50%") == score(NUMBER, "一定是一半", "1") == 0
+    assert score(NUMBER, "一共一个", "1") == score(NUMBER, "二十一起", "21") == 1
     assert score(NUMBER | {"column": "n"}, "0.3", columns={"n": 0.1 + 0.2}) == 1
     assert scores(NUMBER | {"abs_tol": 0.3}, [reply("1.3", "1"), reply("1.31", "1")]) == [1, 0]
     assert scores(NUMBER | {"rel_tol": 0.1}, [reply("-90", "-100"), reply("9", "11")]) == [1, 0]
@@ -257,3 +262,22 @@ def test_a_config_from_a_browser_runs_no_code_and_sends_nothing(key, here):
     ):
         with pytest.raises(UserError, match=message):
             upload(NUMBER, block)
+
+
+def test_rows_are_scored_as_a_reader_gives_them(language_tasks):
+    def ending(text):
+        called = {"role": "assistant", "content": text, "tool_calls": [{"function": WEATHER}]}
+        return {
+            "messages": [{"role": "user", "content": "雨?"}, called],
+            "tools": TOOLS,
+            "难度": "易",
+        }
+
+    write("tools.jinja", TEMPLATE_WITH_TOOLS)
+    rows = [ending(""), ending("稍等"), {"问题": "1+1", "答案": "两个", "Gold": [2, 3]}]
+    _, assets, reader = loaded(rows, "chat_template=tools.jinja")
+    *calling, asking = records_in(reader.prompts(assets))
+    made = [Completion(text="", tool_calls=it, **row) for row in calling for it in ([WEATHER], [])]
+    assert scores(CALL, made) == [1, 0, 1, 0]
+    three = [Completion(text="3", **asking)]
+    assert scores(NUMBER, three) + scores(NUMBER | {"column": "gold"}, three) == [0, 1]

@@ -17,11 +17,11 @@ _HAN = f"[{''.join(_DIGITS)}]"
 _UNIT = f"(?!千[米克瓦卡焦赫帕]|[百千]分)[{''.join(_POWERS)}]"  # 3千克 is 3 kg.
 _ARABIC = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+"
 _RUN = rf"(?:{_ARABIC}|{_HAN}+(?:[点點]{_HAN}+)?)"
-_WHOLE = rf"(?:{_RUN}|[十拾]{_HAN}?(?:[点點]{_HAN}+)?)(?:[ ]?{_UNIT}{_RUN}?){{0,16}}"
+_WHOLE = rf"(?:{_RUN}|[十拾]{_HAN}?(?:[点點]{_HAN}+)?)(?:[ ]?{_UNIT}零?{_RUN}?){{0,16}}"
 _GROUP = r"\{(?:[^{}]|\{[^{}]{0,99}\}){0,99}\}"
 _NUMBER = rf"""(?x)
     (?P<minus> (?<![0-9A-Za-z)%}}])-[$¥]? | 负 | 負 | 零下 )?
-    (?<![0-9A-Za-z_^]) (?<![_^]\{{)
+    (?<![0-9A-Za-z^]) (?<![A-Za-z]_) (?<![_^]\{{)
     (?:
         (?:(?P<before>{_WHOLE})又|(?P<beside>[0-9]+)(?:[ ](?=[0-9]+/)|(?=\\frac)))?
         (?: \\frac\{{(?P<top>-?[0-9.]+)\}}\{{(?P<bottom>-?[0-9.]+)\}}
@@ -37,6 +37,7 @@ _NUMBER = rf"""(?x)
     (?P<percent>[ ]?(?:%|percent\b))?
     (?P<more>[ ]?(?:\^|π|\\pi|√|\\sqrt))?
 """
+_IDIOMS = f"(?<![{''.join(_DIGITS | _POWERS)}点之])一[半共定些般样起直切旦下]|[唯统]一"
 _ROOT = re.compile(r"(?:√|\\sqrt(?:\[[0-9]\])?)[ ({]?$")
 _LATEX_NOISE = re.compile(
     r"\\[!,;]|\\(?=[%$])|\\left|\\right|\^\{?\\circ\}?|\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}"
@@ -72,8 +73,8 @@ def final_number(text: str) -> Quantity | None:
 
 
 def _numbers(text: str) -> list[re.Match[str]]:
-    """A lone character is often part of a word, as in 一共 and 十分, so it is the last resort."""
-    found = list(re.finditer(_NUMBER, text))
+    """A lone character is often part of a word, as in 一个 and 十分, so it is the last resort."""
+    found = list(re.finditer(_NUMBER, re.sub(_IDIOMS, " ", text)))
     sure = [it for it in found if not re.fullmatch(f"{_HAN}{{1,2}}|[十拾]", it[0])]
     return sure or [it for it in found if it[0] != "一"] or found
 
