@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from tests.feedback import write_feedback_tasks
+from tests.grpo import set_up_grpo
 from tests.language import write_decoder
 from tests.parallel.layouts import (
     BATCH_OF_64,
@@ -24,7 +25,8 @@ from tests.parallel.layouts import (
 )
 from tests.pictures import write_picture_tasks
 from tests.retrieval import assert_same_gradient, first_gradient
-from tests.support import TASKS, checkpoint, curve, read, shell, steps_in, write
+from tests.support import TASKS, checkpoint, curve, fleetrun, read, shell, steps_in, write
+from wenxin_appzoo.checkpoints.run_layout import read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,12 @@ def judged(folder):
     write_feedback_tasks(folder)
 
 
+def taught(folder):
+    set_up(folder)
+    write_decoder(folder / "teacher", seed=1)
+
+
+TEACHER = ["model.teacher.path=teacher", "model.teacher.top_k=8"]
 images = write_picture_tasks  # Of rows with and without, so that a rank often has none.
 EMBEDDER = set_up_embedding, "embedding.json", BATCH_OF_64
 ON_A_DECODER = partial(set_up_embedding, write_model=write_decoder), *EMBEDDER[1:]
@@ -51,6 +59,7 @@ CASES = {
             (tied, "sft.json", []),
             (tied, "pretrain.json", SCRATCH),
             (moe, "sft.json", CORRECTED),
+            (set_up_grpo, "grpo.json", [*LORA, "model.beta=0.1", "model.num_iterations=2"]),
             EMBEDDER,
         ],
     ),
@@ -63,6 +72,7 @@ CASES = {
             (tied, "pretrain.json", []),
             (moe, "pretrain.json", [*ROUTER_LOSSES, *SCRATCH]),
             (images, "sft.json", TOWER),
+            (set_up_grpo, "grpo.json", ["model.beta=0.1"]),
             EMBEDDER,
         ],
     ),
@@ -76,6 +86,7 @@ CASES = {
             (images, "sft.json", TOWER),
             (images, "dpo.json", [*LORA, *RECOMPUTE]),
             (judged, "reward.json", []),
+            (taught, "sft.json", [*TEACHER, *RECOMPUTE]),
             EMBEDDER,
         ],
     ),
@@ -88,7 +99,7 @@ CASES = {
             (judged, "reward.json", LORA),
         ],
     ),
-    "pp 2": (layout(pp_size=2), [(tied, "sft.json", [])]),
+    "pp 2": (layout(pp_size=2), [(tied, "sft.json", []), (taught, "sft.json", [*TEACHER, *LORA])]),
     "pp 4": (layout(pp_size=4, pp_partition_method="uniform"), [(tied, "dpo.json", LORA)]),
     "dp 2 x pp 2": (layout(2, pp_size=2), [(tied, "sft.json", [])]),
     "tp 2 x pp 2": (
@@ -118,8 +129,24 @@ def test_a_layout_matches_one_process(here, name):
     for folder, (model, _, _) in zip(folders, cases, strict=True):
         if model is moe:
             assert_same_routing(folder / "run", folder / "single")
+        for key in ("samples", "reward", "completion_length") if model is set_up_grpo else ():
+            assert logged(folder / "run", key) == logged(folder / "single", key) != []
         if model is set_up_embedding and name == "dp 2":
             assert_gradient_is_that_of_one_batch(folder)
+
+
+def logged(run, key):
+    return [line[key] for line in read_metrics(run) if key in line]
+
+
+def test_a_scorer_that_fails_on_one_rank_stops_both(here):
+    set_up_grpo(here)
+    write("mine.py", "def picky(colour, **_):\n    return [1 / (it != 'red') for it in colour]\n")
+    reward = 'model.rewards=[{"type": "Function", "function": "mine.py:picky"}]'
+    assert fleetrun(
+        2, "grpo.json", reward, "dataset_reader.dev_reader=null", check=False
+    ).returncode
+    assert "grpo.jsonl:7: the scorer 'picky' raised" in (here / "log/workerlog.0").read_text()
 
 
 def assert_gradient_is_that_of_one_batch(folder):
