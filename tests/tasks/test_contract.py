@@ -51,6 +51,8 @@ def test_a_model_goes_from_its_example_to_a_server(here, monkeypatch, capsys, ti
         tiny = write_decoder(here / "model", max_position_embeddings=512)
     config = f"examples/{example.name}"
     short = [*SHORT, *[f"model.pretrained={tiny}"] * (network != "words")]
+    if MODELS.options_of(kind).on_policy:  # A random model would earn none of the example's.
+        short += 'model.rewards=[{"type": "Length"}]', "model.max_completion_length=4"
 
     assert main(["check", config, *short]) == 0
     assert "As the model sees them" in capsys.readouterr().out

@@ -47,15 +47,13 @@ def load_prompts(
 
 
 def _check_settings(config: Config, inputs: Inputs) -> None:
-    trainer, layout = config.trainer, config.trainer.parallel
+    trainer = config.trainer
     if not (inputs.model.generates and isinstance(inputs.first_reader, ConversationReader)):
         message = (
             f"these score replies to conversations, which a {inputs.model.type} does not give."
         )
         raise config.error("trainer.scorers", f"{message} Remove them.")
-    splits = {"tp_size": layout.tp_size > 1, "pp_size": layout.pp_size > 1}
-    splits["sharding_stage"] = layout.sharding_stage == 3
-    for key in filter(splits.get, splits):
+    if key := trainer.parallel.splitting_key:
         user = inputs.model.type if inputs.model.on_policy else "trainer.scorers"
         raise config.error(
             f"trainer.parallel.{key}",

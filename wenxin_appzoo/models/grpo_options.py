@@ -56,6 +56,10 @@ class GrpoOptions(LanguageOptions):
         return self.num_iterations
 
     @property
+    def sampled_tokens(self) -> int:
+        return self.num_generations * self.max_completion_length
+
+    @property
     def reward_scorers(self) -> list[ScorerOptions]:
         return self.rewards
 

@@ -99,6 +99,11 @@ class ModelOptions(TypedOptions):
         return 1
 
     @property
+    def sampled_tokens(self) -> int:
+        """The most that a row gains in training, for `wenxin plan`."""
+        return 0
+
+    @property
     def reward_scorers(self) -> list[ScorerOptions]:
         """For a Model that is `on_policy`."""
         return []

@@ -34,3 +34,10 @@ class Parallel:
     sequence_parallel: bool = option(False, "Not supported: true is refused.")
     ep_size: int = option(1, "Expert parallelism is not supported: above 1 is refused.", minimum=1)
     offload_optimizer: bool = option(False, "Offload the optimizer state to CPU memory.")
+
+    @property
+    def splitting_key(self) -> str | None:
+        """The first by which no rank holds the whole model."""
+        splits = {"tp_size": self.tp_size > 1, "pp_size": self.pp_size > 1}
+        splits["sharding_stage"] = self.sharding_stage == 3
+        return next(filter(splits.get, splits), None)

@@ -49,7 +49,8 @@ def prepacked_copy(network: Decoder) -> Iterator[None]:
                 undo.callback(_restore, block, vars(block).pop("forward", None))  # Of recompute.
             for layer in _linear_layers(network):
                 if (weight := _merged(layer)) is not None:
-                    undo.callback(vars(layer).update, matmul=layer.matmul, wrappers=layer.wrappers)
+                    for name in ("matmul", "wrappers"):
+                        undo.callback(setattr, layer, name, getattr(layer, name))
                     layer.matmul, layer.wrappers = _Packed(packed(weight)), []
             _compile(network)
         yield

@@ -24,6 +24,8 @@ def setups(estimator: Estimator, own: Setup, devices: int) -> list[Setup]:
     """All that use every device and keep the global batch, the likely fastest first."""
     work, found = estimator.work, []
     for parallel in _layouts(estimator, own, devices):
+        if work.generates and parallel.splitting_key:
+            continue
         share = own.global_batch // (parallel.dp_size or 1)
         # A budget of tokens below one row would no longer bound a micro-batch.
         least = min(own.batch_size, work.row) if work.in_tokens else 1

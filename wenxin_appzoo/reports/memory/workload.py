@@ -30,6 +30,8 @@ class Workload:
     precision: str
     frozen_bytes: int  # Of each frozen weight that may be held in 16 bits.
     kernels: Kernels
+    sampled_tokens: int = 0  # Of a row's completions.
+    generates: bool = False  # During the run, so that each rank needs the whole model.
 
     @cached_property
     def adapted(self) -> dict[str, Targets]:
@@ -38,7 +40,7 @@ class Workload:
     @property
     def row(self) -> int:
         """Tokens in the longest row."""
-        return self.sequences * self.max_seq_len
+        return self.sequences * self.max_seq_len + self.sampled_tokens
 
     @property
     def value_bytes(self) -> int:
