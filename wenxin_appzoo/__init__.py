@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from wenxin_appzoo.common.config.options import option
     from wenxin_appzoo.common.errors import UserError
     from wenxin_appzoo.common.registry import register
+    from wenxin_appzoo.comparing import compare
     from wenxin_appzoo.config import Config
     from wenxin_appzoo.data.assets import Assets
     from wenxin_appzoo.data.batching import BatchPlan
@@ -59,6 +60,7 @@ _NAMES = {
     "common.config.options": "option",
     "common.errors": "UserError",
     "common.registry": "register",
+    "comparing": "compare",
     "config": "Config",
     "data.assets": "Assets",
     "data.batching": "BatchPlan",

@@ -22,6 +22,7 @@ _COMMANDS = {
     "audit": "find likely wrong labels, duplicates, and rows shared between splits",
     "mine": "find hard negatives for training an embedding model or a reranker",
     "eval": "evaluate a trained model on the dev and test data",
+    "compare": "score models on the same rows, and say whether their differences are clear",
     "infer": "predict a file of rows",
     "chat": "chat with a language model",
     "serve": "serve a model over HTTP, with an OpenAI-compatible API",

@@ -156,6 +156,10 @@ class Reader(Registrable):
         """As `answers`, with the words that each one is about."""
         return self.answers(examples, assets)
 
+    def input_texts(self, record: Record) -> list[str]:
+        """What a model is given of a row. A row of other data with the same is the same row."""
+        return [str(value) for _, value in sorted(self._fold_key(record).items())]
+
     def check_length(self, assets: Assets, stated: int | None = None) -> None:
         if (stated := stated or self.options.config.max_seq_len or 0) > assets.max_positions:
             log.warning(

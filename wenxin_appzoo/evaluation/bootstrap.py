@@ -31,9 +31,11 @@ def bootstrap(metrics: Callable[[Columns], Mapping[str, Any]], rows: Columns) ->
     deadline = time.monotonic() + _SPARE_SECONDS
     while len(draws) < _RESAMPLES and time.monotonic() < deadline + _SECONDS_EACH * len(draws):
         pick = random.integers(count, size=size)
-        draws.append(_try(metrics, {key: it[pick] for key, it in rows.items()}))
+        draws.append(quietly(metrics, {key: it[pick] for key, it in rows.items()}))
     # Last, so that a function that also writes a file leaves that of the real rows.
-    scores = {name: float(it) for name, it in _try(metrics, rows).items() if isinstance(it, Real)}
+    scores = {
+        name: float(it) for name, it in quietly(metrics, rows).items() if isinstance(it, Real)
+    }
     if len(draws) < _RESAMPLES:
         return {}
     return {
@@ -42,7 +44,7 @@ def bootstrap(metrics: Callable[[Columns], Mapping[str, Any]], rows: Columns) ->
     }
 
 
-def _try(metrics: Callable[[Columns], Mapping[str, Any]], rows: Columns) -> Mapping[str, Any]:
+def quietly(metrics: Callable[[Columns], Mapping[str, Any]], rows: Columns) -> Mapping[str, Any]:
     """A resample may lack what a score needs, such as a class. What it prints is noise."""
     unread = io.StringIO()
     try:

@@ -14,6 +14,11 @@ def spearman(a: np.ndarray, b: np.ndarray) -> float:
     return pearson(_ranks(a), _ranks(b))
 
 
+def rank_errors(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """How far apart each row's two ranks are, as a share of all rows."""
+    return np.abs(_ranks(a) - _ranks(b)) / len(a)
+
+
 def _ranks(values: np.ndarray) -> np.ndarray:
     """Ties share the mean of their ranks."""
     _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)

@@ -87,7 +87,7 @@ def mean(
     error = float(np.linalg.norm(sums - score * counts) / counts.sum())
     if round(rows) < _FEWEST_FOR_A_MEAN or not error > 1e-7 * abs(score):
         return None
-    half = _student(rows - 1) * error * math.sqrt(rows / (rows - 1))
+    half = student(rows - 1) * error * math.sqrt(rows / (rows - 1))
     if not positive or (sums < 0).any():
         return Estimate(score, score - half, score + half)
     if round(_effective_size(sums)) < _FEWEST_FOR_A_MEAN:  # A few rows hold most of the loss.
@@ -118,7 +118,7 @@ def _share_beaten(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (below + up_to) / (2 * len(others))
 
 
-def _student(degrees: float) -> float:
+def student(degrees: float) -> float:
     """The 97.5% point of the t distribution, by Fisher's expansion: within 0.3% from 9 degrees."""
     first, second = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
     return _Z + first / degrees + second / degrees**2

@@ -60,8 +60,10 @@ class QuestionAnswering(Model):
         found = find_spans(logits, batch, options.max_answer_len, 0 if options.no_answer else None)
         texts = (it.answer for it in found)
         scores = np.array([*map(answer_scores, texts, stated_answers(batch), batch["is_chinese"])])
-        passages = np.array([zlib.crc32(it.data) for it in batch.each("characters")])
-        return {"em": scores[:, 0], "f1": scores[:, 1], "passage": passages}
+        return {"em": scores[:, 0], "f1": scores[:, 1], "passage": self.sampling_units(batch)}
+
+    def sampling_units(self, rows: Examples) -> np.ndarray:
+        return np.array([zlib.crc32(it.data) for it in rows.each("characters")])
 
     def metrics(self, observed: dict[str, np.ndarray]) -> dict[str, Any]:
         return {name: float(observed[name].mean()) for name in self.options.metrics}

@@ -19,7 +19,7 @@ from wenxin_appzoo.data.spans.triples import (
 )
 from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.kernels.rotary import Angles, turn_reference
-from wenxin_appzoo.models.metrics import count_matches, match_estimates, match_metrics
+from wenxin_appzoo.models.metrics import count_matches, match_errors, match_estimates, match_metrics
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.options import ExtractionOptions
 from wenxin_appzoo.networks.encoder import EncoderNetwork
@@ -85,6 +85,11 @@ class Extraction(Model):
 
     def estimate_scores(self, observed: dict[str, np.ndarray]) -> Estimates:
         return match_estimates(*observed["row_matches"].T)
+
+    def scores_by_row(
+        self, observed: dict[str, np.ndarray], rows: Examples
+    ) -> dict[str, np.ndarray]:
+        return match_errors(*observed["row_matches"].T)
 
 
 def _in_batch(batch: Examples, name: str, is_token: list[int]) -> np.ndarray:

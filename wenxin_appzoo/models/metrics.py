@@ -13,6 +13,7 @@ _LOWER = "loss perplexity cross_entropy teacher_loss marks_loss links_loss prefe
 _FEWEST_IN_A_CLASS = 10  # As a harmonic mean, which the smallest classes decide.
 # Of what the built-in Models report.
 GREATER_IS_BETTER = dict.fromkeys(_HIGHER.split(), True) | dict.fromkeys(_LOWER.split(), False)
+GREATER_IS_BETTER |= {"errors": False, "rank_error": False}  # Of single rows.
 
 
 def guess_greater_is_better(metric: str) -> bool:
@@ -96,6 +97,11 @@ def multi_label_estimates(chosen: np.ndarray, marked: np.ndarray) -> Estimates:
 def match_estimates(*counts: np.ndarray) -> Estimates:
     """From how many each row has right, found and stated."""
     return {name: proportion(*parts) for name, parts in _fractions(*counts).items()}
+
+
+def match_errors(right: np.ndarray, found: np.ndarray, stated: np.ndarray) -> dict[str, np.ndarray]:
+    """Those missed or made up. A row's own F1 is 0 if it states none, whatever is found."""
+    return {"errors": found + stated - 2 * right}
 
 
 def auc(scores: np.ndarray, positive: np.ndarray) -> float:

@@ -120,6 +120,20 @@ class Model(nn.Layer, Registrable):
         """The scores whose 95% intervals have a closed form."""
         return {}
 
+    def scores_by_row(
+        self, observed: dict[str, np.ndarray], rows: Examples
+    ) -> dict[str, np.ndarray]:
+        """For `wenxin compare`, where `metrics` of one row alone would not say how it did.
+
+        `observed` is of all `rows`, in order, and NaN leaves a row out. A name that is also a
+        metric's must average to it. The first tells which rows got better.
+        """
+        return {}
+
+    def sampling_units(self, rows: Examples) -> np.ndarray:
+        """A number for each row, equal for those that are not independent of each other."""
+        return np.arange(len(rows))
+
     def best_metric_on(self, dev: Examples) -> str:
         """For a Model whose metrics depend on the kind of its rows."""
         return self.best_metric

@@ -10,7 +10,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.spans.entities import Scheme
 from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.models.class_weighted import ClassWeighted
-from wenxin_appzoo.models.metrics import count_matches, match_estimates, match_metrics
+from wenxin_appzoo.models.metrics import count_matches, match_errors, match_estimates, match_metrics
 from wenxin_appzoo.models.options import TaggingOptions
 from wenxin_appzoo.networks.encoder import EncoderNetwork
 from wenxin_appzoo.networks.layers.basic import Dropout, linear
@@ -52,6 +52,11 @@ class Tagging(ClassWeighted):
 
     def estimate_scores(self, observed: dict[str, np.ndarray]) -> Estimates:
         return match_estimates(*observed["row_matches"].T)
+
+    def scores_by_row(
+        self, observed: dict[str, np.ndarray], rows: Examples
+    ) -> dict[str, np.ndarray]:
+        return match_errors(*observed["row_matches"].T)
 
     def huggingface_config(self) -> dict[str, Any]:
         if type(self).forward is not Tagging.forward:

@@ -92,7 +92,7 @@ def write_indexed(
         pace: dict[str, Any] = {"delay": 2, "mininterval": 2, "disable": not is_first_rank()}
         bar = stack.enter_context(tqdm(unit=" tokens", unit_scale=True, **pace))
         keys = list(prefixes)
-        rows = ((path, row) for path in files for row in _rows(path, config, keys))
+        rows = ((path, row) for path in files for row in document_rows(path, config, keys))
         chunks = _chunks(islice(rows, max_rows), keys)
         for encoded, counted in map_in_parallel(encoder, chunks, workers):
             report.add(counted)
@@ -143,7 +143,7 @@ def _chunks(rows: Iterable[tuple[Path, Row]], keys: list[str]) -> Iterator[_Chun
     yield chunk
 
 
-def _rows(path: Path, config: PretrainConfig, keys: list[str]) -> Iterable[Row]:
+def document_rows(path: Path, config: PretrainConfig, keys: list[str]) -> Iterable[Row]:
     if not is_plain_text(path, config):
         return read_objects(path, config, known=keys)
     return plain_documents(path, config, keys[0], config.document == "file")

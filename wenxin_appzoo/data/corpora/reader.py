@@ -117,6 +117,9 @@ class PretrainReader(Reader):
             raise ValueError(f"the text takes {len(ids)} tokens; give from 1 to {limit - 1}")
         return {"input_ids": ids}
 
+    def input_texts(self, record: Record) -> list[str]:
+        return ["".join(texts_of(record.values, [self.config.text_key])[0])]
+
     def reference(self, record: Record) -> str | None:
         is_text = {self.config.text_key, "prompt"} & record.values.keys()
         return None if is_text else self._chat.reference(record)

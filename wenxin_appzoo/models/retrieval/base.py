@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from wenxin_appzoo.data.examples import Examples
-from wenxin_appzoo.data.retrieval.rows import is_scored
+from wenxin_appzoo.data.retrieval.rows import POSITIVE, first_texts, identities, is_scored
 from wenxin_appzoo.evaluation import retrieval
 from wenxin_appzoo.evaluation.bootstrap import bootstrap
-from wenxin_appzoo.evaluation.correlation import pearson, spearman
+from wenxin_appzoo.evaluation.correlation import pearson, rank_errors, spearman
 from wenxin_appzoo.evaluation.intervals import Estimates
 from wenxin_appzoo.models.model import Model
 
@@ -27,6 +27,22 @@ class Retriever(Model):
     def ranks(self, observed: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
         """For each query, those of its positives."""
         raise NotImplementedError
+
+    def ranked_queries(self, observed: dict[str, np.ndarray]) -> np.ndarray:
+        """The identities of the queries that `ranks` has, in its order."""
+        return np.unique(observed["query"][observed["role"] == POSITIVE])
+
+    def scores_by_row(
+        self, observed: dict[str, np.ndarray], rows: Examples
+    ) -> dict[str, np.ndarray]:
+        """A query's scores go to its first row."""
+        if "score" in observed:
+            return {"rank_error": rank_errors(observed["similarity"], observed["score"])}
+        queries, first = np.unique(identities(rows)[first_texts(rows)], return_index=True)
+        places = first[np.searchsorted(queries, self.ranked_queries(observed))]
+        table = np.full((len(retrieval.SCORES), len(rows)), np.nan)
+        table[:, places] = list(retrieval.by_query(self.ranks(observed)).values())
+        return dict(zip(retrieval.SCORES, table, strict=True))
 
     def best_metric_on(self, dev: Examples) -> str:
         is_usual = self.best_metric == Retriever.best_metric

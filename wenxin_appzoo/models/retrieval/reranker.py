@@ -62,16 +62,12 @@ class Reranker(Retriever):
         return {"logit": logits, "text": texts, "query": askers(batch), "role": batch["roles"]}
 
     def ranks(self, observed: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
-        """Among the query's own documents, each counted once.
-
-        Without a negative, any order would be perfect.
-        """
-        for group in groups_of(observed["query"]):
-            group = group[np.argsort(observed["role"][group], kind="stable")]  # A positive wins.
-            group = group[np.unique(observed["text"][group], return_index=True)[1]]
+        for group in _candidates(observed):
             logits, relevant = observed["logit"][group], observed["role"][group] == POSITIVE
-            if not relevant.all():
-                yield ranks_of(logits[relevant], logits[~relevant])
+            yield ranks_of(logits[relevant], logits[~relevant])
+
+    def ranked_queries(self, observed: dict[str, np.ndarray]) -> np.ndarray:
+        return observed["query"][[group[0] for group in _candidates(observed)]]
 
     def huggingface_config(self) -> dict[str, Any]:
         activation = {"activation_fn": ACTIVATIONS[self.options.activation]}
@@ -88,3 +84,12 @@ class Reranker(Retriever):
         path, length = folder / "tokenizer_config.json", min(stated, self.assets.max_positions)
         write_json(path, read_json(path) | {"model_max_length": length})
         return ()
+
+
+def _candidates(observed: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
+    """Each query's own documents, each counted once. Without a negative, any order is perfect."""
+    for group in groups_of(observed["query"]):
+        group = group[np.argsort(observed["role"][group], kind="stable")]  # A positive wins.
+        group = group[np.unique(observed["text"][group], return_index=True)[1]]
+        if (observed["role"][group] != POSITIVE).any():
+            yield group

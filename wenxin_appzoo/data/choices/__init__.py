@@ -1,0 +1,1 @@
+"""Multiple-choice questions, as MMLU, C-Eval and CMMLU publish them."""
