@@ -41,10 +41,10 @@ def best_scores(run):
     return summary.get("best_checkpoint", summary)["dev"]
 
 
-def assert_as_in_training(data, runs=("a", "b")):
+def assert_scores(data, in_training):
     assert data["scores"]
     for name, score in data["scores"].items():
-        wanted = [best_scores(run)[name] for run in runs]
+        wanted = [scores[name] for scores in in_training]
         assert score["values"] == pytest.approx(wanted, rel=1e-3, abs=1e-5), name
         assert score["differences"][0]["difference"] == pytest.approx(np.diff(score["values"])[0])
 
@@ -65,13 +65,13 @@ def test_the_better_classifier_is_found_with_the_rows_that_it_mended(runs, capsy
         assert row["row"]["text_a"] == text and before != after == label
         assert text in Path("compare.html").read_text(encoding="utf-8")
     (data,) = wenxin.compare(["good", "poor"], "dev.csv")["data"]
-    assert_as_in_training(data, ("good", "poor"))
+    assert_scores(data, [best_scores("good"), best_scores("poor")])
     assert data["scores"]["acc"]["differences"][0]["verdict"] == "worse"
     assert "chose good's checkpoint" in "".join(data["notes"])
 
 
 def test_an_export_does_not_differ_from_its_run_and_has_lost_its_history(runs):
-    wenxin.export("good", "exported", "paddle")
+    wenxin.export("good", "exported", "huggingface")
     result = wenxin.compare(["good", "exported"], "dev.csv", max_rows=40)
     (data,) = result["data"]
     assert data["rows"] == 40 and "a random sample of 50" in "".join(data["notes"])
@@ -96,7 +96,7 @@ def test_held_out_rows_are_not_training_data(here, encoder):
     fit("Classification", encoder, "all.tsv", validation_split=6)
     (data,) = wenxin.compare(["run", "run"], "all.tsv", skip_seen=True)["data"]
     assert data["rows"] == 6
-    assert_as_in_training(data, ("run", "run"))
+    assert_scores(data, [best_scores("run")] * 2)
 
 
 def test_training_data_that_cannot_be_checked_is_said_and_a_runs_imports_never_run(runs):
@@ -131,6 +131,15 @@ def test_a_row_that_one_model_cannot_take_is_left_out_for_both(runs, encoder, ca
         assert paired == [it["label"] for it in alone]
 
 
+def two_steps_compared(config, path):
+    every_step = ["trainer.max_steps=2", "trainer.eval_step=1", "trainer.save_model_step=1"]
+    wenxin.train(config, every_step)
+    models = [checkpoint("run", step) for step in (1, 2)]
+    (data,) = wenxin.compare(models, path, html="page.html")["data"]
+    assert_scores(data, [it for it in read("run/metrics.jsonl") if it["phase"] == "dev"][-2:])
+    return data
+
+
 def rows_of(kind):
     """A file for that Model, and keys of its reader."""
     pairs = [(it["sentence1"], it["sentence2"], int(it["score"] > 0.5)) for it in scored_pairs(40)]
@@ -141,7 +150,8 @@ def rows_of(kind):
     if kind == "Matching":
         return write("d.tsv", [("text_a", "text_b", "label"), *pairs])
     if kind == "Ranking":
-        return write("d.tsv", [(it["query"], *it["pos"], *it["neg"]) for it in groups(32, 1)])
+        triples = [(it["query"], *it["pos"], *it["neg"]) for it in groups(32, 1)]
+        return write("d.tsv", [("query", "positive", "negative"), *triples])
     if kind == "Regression":
         return write("d.tsv", [("text_a", "label"), *((it, len(it)) for it in texts(32))])
     if kind == "MaskedLM":
@@ -164,20 +174,17 @@ def rows_of(kind):
         ("Regression", "mse", "mse"),
         ("QuestionAnswering", "f1", "f1"),
         ("Matching", "acc", "acc"),
-        ("Ranking", "auc", "auc"),
+        ("Ranking", "auc", "acc"),
         ("Embedding", "ndcg_at_10", "ndcg_at_10"),
         ("Reranker", "ndcg_at_10", "ndcg_at_10"),
         ("MaskedLM", "perplexity", "perplexity"),
     ],
 )
-def test_every_task_gets_the_scores_of_its_own_evaluation(here, kind, main_score, by_row):
-    encoder, path = write_zoo_encoder(here / "encoder"), rows_of(kind)
-    for run, rate in (("a", 1e-5), ("b", 2e-2)):
-        wenxin.train(
-            config_for(kind, encoder, path, path, rate=rate, run=run), ["trainer.max_steps=3"]
-        )
-    (data,) = wenxin.compare(["a", "b"], path, html="page.html")["data"]
-    assert_as_in_training(data)
+def test_every_task_gets_the_scores_of_its_own_evaluation(here, encoder, kind, main_score, by_row):
+    if kind in ("Tagging", "Extraction"):
+        encoder = write_zoo_encoder(here / "encoder")
+    path = rows_of(kind)
+    data = two_steps_compared(config_for(kind, encoder, path, path, rate=2e-2), path)
     assert next(iter(data["scores"])) == main_score and data["changes"][0]["score"] == by_row
     assert data["in_training_data"] == [data["rows"]] * 2
     verdict = data["scores"][main_score]["differences"][0]["verdict"]
@@ -189,13 +196,7 @@ def test_every_task_gets_the_scores_of_its_own_evaluation(here, kind, main_score
 
 def test_reward_models_are_scored_on_pairs(language_tasks, here):
     write_feedback_tasks(here)
-    for run, rate in (("a", 1e-5), ("b", 1e-2)):
-        wenxin.train(
-            "reward.json",
-            [f"trainer.output_path={run}", f"model.optimization.learning_rate={rate}"],
-        )
-    (data,) = wenxin.compare(["a", "b"], "reward.jsonl")["data"]
-    assert_as_in_training(data)
+    data = two_steps_compared("reward.json", "reward.jsonl")
     assert list(data["scores"]) == ["acc", "reward_margin"] and data["in_training_data"] == [7, 7]
 
 

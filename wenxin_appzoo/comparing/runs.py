@@ -77,9 +77,9 @@ class Run:
             return entry | {"path": self._located(entry.get("path"))}
         if not isinstance(entry, str):
             return entry
-        folder = self.folder.absolute()
+        folder = self.folder.resolve()
         output = str(_below(self.config, "trainer").get("output_path"))
-        homes = [it for it in folder.parents if (it / output).resolve() == folder.resolve()]
+        homes = [it for it in folder.parents if (it / output).resolve() == folder]
         if Path(output).is_absolute() or not homes:
             homes = [*folder.parents, Path.cwd()]
         places = (entry if home == Path.cwd() else str(home / entry) for home in homes)
@@ -112,7 +112,8 @@ def file_keys(runs: Sequence[Run], path: str) -> Json:
 
 def _runs_at(place: Path) -> Iterator[Run]:
     folders = (place, *place.resolve().parents[:2]) if place.exists() else ()
-    return (Run(it) for it in folders if (it / RESOLVED_CONFIG).is_file())
+    found = (it for it in folders if (it / RESOLVED_CONFIG).is_file())
+    return (Run(it.relative_to(Path.cwd()) if Path.cwd() in it.parents else it) for it in found)
 
 
 def _below(block: Mapping[str, Any], *keys: str) -> Json:

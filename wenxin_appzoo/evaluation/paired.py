@@ -61,7 +61,9 @@ def difference_of_means(
         return Difference(value)
     influence = (second - means[1] * of_second) / of_second.sum()
     influence -= (first - means[0] * of_first) / of_first.sum()
-    low, high = _around(value, np.bincount(unit, influence) * math.sqrt(size / (size - 1)))
+    error = float(np.linalg.norm(np.bincount(unit, influence))) * math.sqrt(size / (size - 1))
+    half = student(min(size - 1, 2 * changed)) * error  # Satterthwaite's, if the others tie.
+    low, high = value - half, value + half
     return Difference(
         value, (low, high) if changed >= _FEWEST_CHANGED else (min(low, 0.0), max(high, 0.0))
     )
