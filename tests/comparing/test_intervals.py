@@ -50,7 +50,7 @@ def covered(trial, trials, truth=0.0, **settings):
 
 @pytest.mark.parametrize(
     ("trial", "rows"),
-    [(right_or_wrong, 200), (continuous, 200), (per_byte, 100), (by_passage, 200), (f1, 100)],
+    [(right_or_wrong, 200), (continuous, 200), (per_byte, 200), (by_passage, 200), (f1, 100)],
 )
 def test_between_equal_models_it_covers_zero_95_times_in_100(trial, rows):
     assert 0.935 < covered(trial, 1000, rows=rows) < 0.97

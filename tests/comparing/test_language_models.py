@@ -15,6 +15,7 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.choices import questions, write_questions
 from tests.language import FACTS, write_decoder, write_language_tasks, write_rows
+from tests.pictures import write_picture_tasks
 from tests.support import read, shell, write
 from wenxin_appzoo.cli import main
 
@@ -31,7 +32,7 @@ def trained(tmp_path_factory):
         write_decoder(folder / "base", max_position_embeddings=512)
         write_decoder(folder / "short", seed=1)
         write_language_tasks(folder, "base")
-        keys = ["epoch=50", "batch_size=7"]
+        keys = ["epoch=40", "batch_size=7"]
         wenxin.train("sft.json", [f"dataset_reader.train_reader.config.{key}" for key in keys])
         facts = [{"instruction": thing, "output": colour} for thing, colour in FACTS.items()]
         write_rows("twice.jsonl", [*facts, *facts])
@@ -69,6 +70,18 @@ def test_the_bits_of_the_references_are_the_dev_loss():
     size = sum(len(row["output"].encode()) for row in read("sft_dev.jsonl"))
     bits = scores["dev"]["loss"] * (size + 3) / math.log(2)  # A token a byte, and three ends.
     assert data["scores"]["bits_per_byte"]["values"][0] == pytest.approx(bits / size, rel=1e-4)
+
+
+def test_images_are_part_of_a_prompt(here):
+    write_picture_tasks(here)
+    keys = ["train_reader.config.data_path=sft_dev.jsonl", "dev_reader.config.data_path=sft.jsonl"]
+    keys = [f"dataset_reader.{key}" for key in keys]
+    loss = wenxin.train("sft.json", [*keys, "trainer.output_path=seeing"])["dev"]["loss"]
+    data, rows = compared("sft.jsonl", ["model", "seeing"], generation={"max_new_tokens": 1})
+    size = sum(len(row["row"]["reference"]) for row in rows)
+    bits = loss * (size + len(rows)) / math.log(2)
+    assert data["scores"]["bits_per_byte"]["values"][1] == pytest.approx(bits / size, rel=1e-4)
+    assert [row["models"][1]["in_training_data"] for row in rows] == [True] * 5 + [False] * 2
 
 
 def test_pairs_are_scored_by_which_reply_is_likelier():
@@ -177,7 +190,7 @@ def test_questions_score_alike_however_their_file_was_saved():
     plain = write_questions("a/anatomy.csv", questions(4, "zh"), "cmmlu")
     table = list(csv.reader(plain.read_text(encoding="utf-8").splitlines(keepends=True)))
     with write("b/anatomy.csv", "").open("w", encoding="gbk", newline="") as file:
-        csv.writer(file, delimiter=";").writerows([["解剖学"], [], *table])
+        csv.writer(file, delimiter=";").writerows([["解剖学"], [], *(it[::-1] for it in table)])
     book = openpyxl.Workbook()
     for row in table:
         book.active.append(row)

@@ -152,6 +152,10 @@ def rows_of(kind):
     if kind == "Ranking":
         triples = [(it["query"], *it["pos"], *it["neg"]) for it in groups(32, 1)]
         return write("d.tsv", [("query", "positive", "negative"), *triples])
+    if kind == "MultiLabel":
+        return write_lines(
+            "d.jsonl", [{"text": t, "labels": [m, t[0]][: len(t) % 3]} for t, m in reviews(32)]
+        )
     if kind == "Regression":
         return write("d.tsv", [("text_a", "label"), *((it, len(it)) for it in texts(32))])
     if kind == "MaskedLM":
@@ -171,6 +175,7 @@ def rows_of(kind):
     [
         ("Tagging", "f1", "errors"),
         ("Extraction", "f1", "errors"),
+        ("MultiLabel", "micro_f1", "errors"),
         ("Regression", "mse", "mse"),
         ("QuestionAnswering", "f1", "f1"),
         ("Matching", "acc", "acc"),

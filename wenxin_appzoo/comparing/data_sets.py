@@ -95,8 +95,8 @@ class DataSet:
                 {"place": str(it), "reason": self._left_out[it]} for it in sorted(self._left_out)
             ],
             "in_training_data": [len(own & self.rows.keys()) for own in self._seen],
-            "warnings": list(self._warnings()),
-            "notes": list(self._notes(scores)),
+            "warnings": list(dict.fromkeys(self._warnings())),
+            "notes": list(dict.fromkeys(self._notes(scores))),
             "changes": list(pairing.changes(self._seen)),
         }
 
@@ -131,8 +131,8 @@ class DataSet:
             if places := sorted(own & self.rows.keys()):
                 yield (
                     f"{len(places)} of these {len(self.rows)} rows were in the training data of "
-                    f"{candidate.name}, so its scores are too good. The first is {places[0]}. To "
-                    "leave them out, add --skip-seen."
+                    f"{candidate.name}, so its scores may be too good. The first is {places[0]}. "
+                    "To leave them out, add --skip-seen."
                 )
         tokenizers = {it.prediction.assets.tokenizer.fingerprint for it in self._candidates}
         if self._candidates[0].only_pretrains and len(tokenizers) > 1:

@@ -61,9 +61,12 @@ def difference_of_means(
         return Difference(value)
     influence = (second - means[1] * of_second) / of_second.sum()
     influence -= (first - means[0] * of_first) / of_first.sum()
-    error = float(np.linalg.norm(np.bincount(unit, influence))) * math.sqrt(size / (size - 1))
-    half = student(min(size - 1, 2 * changed)) * error  # Satterthwaite's, if the others tie.
-    low, high = value - half, value + half
+    # A heavy unit pulls the mean toward itself, and a few such are a small sample.
+    shares = np.bincount(unit, of_first) / of_first.sum()
+    error = math.sqrt((np.bincount(unit, influence) ** 2 / (1 - shares).clip(1e-9)).sum())
+    # Where most units tie, Satterthwaite's degrees of freedom are twice those that do not.
+    half = student(min(max(1 / (shares @ shares) - 1, 1), 2 * changed)) * error
+    low, high = value - float(half), value + float(half)
     return Difference(
         value, (low, high) if changed >= _FEWEST_CHANGED else (min(low, 0.0), max(high, 0.0))
     )

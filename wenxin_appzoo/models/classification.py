@@ -189,6 +189,11 @@ class MultiLabel(Classification):
         estimates = multi_label_estimates(observed["chosen"], observed["marked"])
         return estimates | _log_loss_estimate(observed)
 
+    def scores_by_row(
+        self, observed: dict[str, np.ndarray], rows: Examples
+    ) -> dict[str, np.ndarray]:
+        return {"errors": (observed["chosen"] != observed["marked"]).sum(axis=1)}
+
     def huggingface_config(self) -> dict[str, Any]:
         return super().huggingface_config() | {"problem_type": "multi_label_classification"}
 

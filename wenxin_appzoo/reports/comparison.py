@@ -37,7 +37,7 @@ def _lines(data: Json, models: Sequence[str]) -> Iterator[str]:
             cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
         )
         yield "  " + "  ".join(cells).rstrip()
-    for it in data["changes"]:
+    for it in (it for it in data["changes"] if it["better"] or it["worse"]):
         yield "  By {score}, {model} is better on {better} row(s) and worse on {worse}.".format(
             **it
         )

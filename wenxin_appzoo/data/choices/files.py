@@ -91,7 +91,7 @@ def _rows(path: Path, config: ReaderConfig) -> Iterator[Row] | None:
         if _are_its_columns(names := list(map(_name, row.cells))):
             if twice := [it for it in (*_WITHOUT_HEADER, "choices") if names.count(it) > 1]:
                 raise UserError(f"{path}:{row.line}: two columns are '{twice[0]}'. Rename one.")
-            return (_under(names[: row.width], it) for it in chain(head[at + 1 :], rows))
+            return (_under(names, it) for it in chain(head[at + 1 :], rows))
     wide = [row for row in head if isinstance(row.cells, list) and row.width > 1]
     lettered = [row.width == 6 and _name(row.cells[5]) in _WITHOUT_HEADER[1:5] for row in wide]
     if 2 * sum(lettered) <= len(lettered):

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_64_hexdigest
 
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.formats import is_pair, read_pair
@@ -12,6 +15,7 @@ from wenxin_appzoo.data.conversations.prompts import without_answer_keys
 from wenxin_appzoo.data.conversations.readers import GrpoReader
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
 from wenxin_appzoo.data.images.batches import ref_columns
+from wenxin_appzoo.data.images.sources import locate, read_source
 from wenxin_appzoo.data.reader import NothingToLearn, Record
 
 
@@ -31,7 +35,10 @@ class AnsweredReader(GrpoReader):
         return super().prompt_row(record, assets)
 
     def input_texts(self, record: Record) -> list[str]:
-        return [turn.text for turn in self._whole(record).turns if turn.role == "user"]
+        """One question may be asked of many images."""
+        whole, folder = self._whole(record), Path(record.path).parent
+        images = (xxh3_64_hexdigest(read_source(locate(it, folder))) for it in whole.images)
+        return [*(turn.text for turn in whole.turns if turn.role == "user"), *images]
 
     def answered_rows(self, record: Record, assets: Assets) -> list[Row]:
         """A row whose targets are the reference; for a pair, one for each reply.
