@@ -99,6 +99,8 @@ def test_an_undesirable_reply_is_no_reference():
     data, _ = compared(write_rows("kto.jsonl", rows), generation=SHORT)
     assert [it["place"] for it in data["left_out"]] == ["kto.jsonl:1"]
     assert data["scores"]["exact_match"]["values"] == [0, 1]
+    asked = write_rows("asked.jsonl", [{"prompt": "sky", "label": False}])
+    assert compared(asked, scorers="length", generation=SHORT)[0]["rows"] == 1
 
 
 def test_a_configs_rewards_add_up_and_what_one_side_leaves_unscored_counts_for_neither(own_classes):

@@ -74,7 +74,7 @@ def test_an_export_does_not_differ_from_its_run_and_has_lost_its_history(runs):
     wenxin.export("good", "exported", "huggingface")
     result = wenxin.compare(["good", "exported"], "dev.csv", max_rows=40)
     (data,) = result["data"]
-    assert data["rows"] == 40 and "a random sample of 50" in "".join(data["notes"])
+    assert data["rows"] == 40 and "at random from 50" in "".join(data["notes"])
     assert {it["differences"][0]["difference"] for it in data["scores"].values()} == {0}
     assert "exported is not in its run's folder" in "".join(result["warnings"])
 

@@ -143,7 +143,7 @@ class DataSet:
     def _notes(self, scores: Json) -> Iterator[str]:
         yield from self._omissions()
         if self._unsampled:
-            yield f"These rows are a random sample of {self._unsampled}."
+            yield f"These rows were drawn at random from {self._unsampled}."
         fewer = defaultdict(list)
         for name, score in scores.items():
             fewer[score["rows"]].append(name)

@@ -10,7 +10,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.comparing.candidates import Candidate, Loaded
 from wenxin_appzoo.comparing.evaluation import Evaluation
 from wenxin_appzoo.comparing.request import Request
-from wenxin_appzoo.comparing.results import Mean, Place, Results, Row
+from wenxin_appzoo.comparing.results import Mean, Place, Results, Row, Total
 from wenxin_appzoo.comparing.scorers import TOTAL, usual_scorers
 from wenxin_appzoo.comparing.texts import bits_per_byte
 from wenxin_appzoo.data.continuations import Continuation
@@ -63,18 +63,17 @@ class ReplyEvaluation(Evaluation):
         prompts, inference = self._prompts.take(np.array(indices)), loaded.inference
         replies = inference.replies(prompts, inference.options.generation, show_bar=True)
         completions = completions_of(prompts, replies, self.assets)
-        scores = dict(self._scores(completions))
-        references = [it.reference or "" for it in completions]
-        scores |= {
-            k: v for k, v in self._likelihoods(loaded, records, references) if k not in scores
-        }
+        scores: dict[str, Mean | Total] = dict(self._scores(completions))
+        if not self.request.scorers:  # A scorer's reference may be an answer key, and no reply.
+            references = [it.reference or "" for it in completions]
+            scores.update(self._likelihoods(loaded, records, references))
         notes = []
         if cut := sum(it.truncated for it in completions):
             notes.append(
                 f"{cut} of {len(replies)} replies of {self.candidate.name} were cut at a length "
                 "limit. To see their ends, raise max_new_tokens."
             )
-        return Results({**scores}, [{"reply": it.text} for it in completions], notes=notes)
+        return Results(scores, [{"reply": it.text} for it in completions], notes=notes)
 
     def _scores(self, completions: Sequence[Completion]) -> Iterator[tuple[str, Mean]]:
         table, scorers = self._scorers.score(completions), self._scorers.by_name
@@ -98,8 +97,7 @@ class ReplyEvaluation(Evaluation):
         if not np.isnan(margins := chosen - rejected).all():
             yield "preference_acc", Mean(np.where(np.isnan(margins), np.nan, margins > 0))
             yield "preference_margin", Mean(margins)
-        if any(references):
-            yield "bits_per_byte", bits_per_byte(chosen.tolist(), references)
+        yield "bits_per_byte", bits_per_byte(chosen.tolist(), references)
 
 
 def _continuation(row: Mapping[str, Any]) -> Continuation:

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.formats import is_pair, read_pair
-from wenxin_appzoo.data.conversations.keys import plain
+from wenxin_appzoo.data.conversations.keys import flag_of, plain
 from wenxin_appzoo.data.conversations.layout import Row, sft_row
 from wenxin_appzoo.data.conversations.prompts import without_answer_keys
 from wenxin_appzoo.data.conversations.readers import GrpoReader
@@ -30,7 +30,10 @@ class AnsweredReader(GrpoReader):
         return super().reference(record)
 
     def prompt_row(self, record: Record, assets: Assets) -> Row:
-        if any(plain(key) == "label" and it is False for key, it in record.values.items()):
+        """In KTO's rows, a `label` says whether the reply is wanted. In others, anything."""
+        cells = {plain(key): value for key, value in record.values.items()}
+        label = flag_of(cells.get("label")) if "completion" in cells else cells.get("label")
+        if label is False and self._whole(record).turns[-1].role == "assistant":
             raise NothingToLearn("its reply is labeled as undesirable, so it is no reference")
         return super().prompt_row(record, assets)
 
