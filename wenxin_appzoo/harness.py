@@ -173,6 +173,10 @@ def _generation(stated: dict[str, Any]) -> Generation:
 
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
+    from pytablewriter import MarkdownTableWriter
+
+    if not hasattr(MarkdownTableWriter, "headers"):  # The release that suits our chardet.
+        MarkdownTableWriter.headers = MarkdownTableWriter.header_list
 
     try:
         cli_evaluate()

@@ -23,13 +23,13 @@ def spy(**given):
 async def slow(completions, solution):
     loops.add(asyncio.get_running_loop())
     await asyncio.sleep(0)
-    return [text[0]["content"] == right for text, right in zip(completions, solution)]
+    return [text == right for text, right in zip(completions, solution)]
 
 async def leaves(completions):
     sys.exit(3)
 
 def inverse(completions, **rest):
-    return [1 / float(it[0]["content"]) for it in completions]
+    return [1 / float(it) for it in completions]
 
 def single(prompt, completion):
     return 1.0
@@ -49,7 +49,10 @@ def function(name, source="mine.py"):
 
 def test_a_function_gets_what_trl_gives(said):
     state, call = {"global_step": 3, "max_steps": 9, "epoch": 0.5}, {"name": "a", "arguments": {}}
-    text = reply("一", columns={"prompt": "问", "tags": ["a"]}, ids=[7, 1], trainer_state=state)
+    asked = [{"role": "user", "content": "问"}]
+    text = reply(
+        "一", prompt=asked, columns={"prompt": "问", "tags": ["a"]}, ids=[7, 1], trainer_state=state
+    )
     chat = reply("二", columns={"prompt": QUESTION, "completion": "x", "n": 2}, tool_calls=[call])
     listed = scorers(function("spy", "mine"))
     listed.check(reply("", columns={"rare": 1}))

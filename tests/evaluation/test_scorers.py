@@ -89,6 +89,7 @@ NUMBERS = {
 }
 NOT_TWO = ["", "none", "2π", r"\sqrt{2}", "2^10", r"\frac{\sqrt{3}}{2}", r"\boxed{1, 2}", "2/0"]
 NOT_TWO += ["-2", "2 or 3", "2.0001", r"2, so \boxed{x}", "<think>2", "9" * 5000, "2e999", "H2"]
+NOT_TWO += [r"\boxed{2x}", r"\boxed{x^2 + 2}", r"\boxed{2 + i}", "答案是18元（2个鸡蛋）"]
 
 
 def test_a_number_is_found_however_it_is_written():
@@ -102,6 +103,12 @@ def test_a_number_is_found_however_it_is_written():
     assert score(NUMBER | {"column": "n"}, "0.3", columns={"n": 0.1 + 0.2}) == 1
     assert scores(NUMBER | {"abs_tol": 0.3}, [reply("1.3", "1"), reply("1.31", "1")]) == [1, 0]
     assert scores(NUMBER | {"rel_tol": 0.1}, [reply("-90", "-100"), reply("9", "11")]) == [1, 0]
+
+
+@pytest.mark.parametrize("key", ["(3, 4)", "x^2+1", r"\sqrt{3}/2", "3+2i", "2x"])
+def test_an_answer_key_that_is_algebra_is_refused(key):
+    with pytest.raises(UserError, match="is no plain number"):
+        scorers(NUMBER).check(reply("", key))
 
 
 PIECES = [*"019.,/ -%e零一两十百万亿点又{}^", "分之", r"\frac", r"\boxed{", "####", "答案是"]

@@ -11,7 +11,15 @@ from tests.experts import MOE, write_experts
 from tests.grpo import set_up_grpo, write_grpo_task
 from tests.language import write_rows
 from tests.pictures import write_picture_tasks
-from tests.support import assert_same_weights, checkpoint, curve, last_weights, steps_in, write
+from tests.support import (
+    assert_same_weights,
+    checkpoint,
+    curve,
+    last_weights,
+    read,
+    steps_in,
+    write,
+)
 from wenxin_appzoo.checkpoints.run_layout import read_metrics
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.inference.generation import prepacking
@@ -185,14 +193,50 @@ def test_a_scorer_sees_every_column_of_any_kind_of_row():
         {"question": "1+1", "answer": 2, "level": {"hard": False}},
         {"messages": [*chat, {"role": "assistant", "content": "参考"}]},
         {"问题": "你好", "答案": "好"},
+        {"messages": chat, "answer": "7"},
+        {"question": "2+2", "prompt": [{"role": "user", "content": "Add: 2+2"}], "answer": ["4"]},
     ]
     write_rows(Path("grpo.jsonl"), [*rows, {"prompt": "long" * 30}])
     seen = probe()
-    summary = train(PROBE, NO_DEV, steps=1)
+    summary = train(PROBE, NO_DEV, steps=2)
     by_line = {int(it.where.rpartition(":")[2]): it for it in seen}
-    assert [by_line[line].columns for line in (1, 2, 3, 4)] == rows and summary["examples"] == 4
-    assert [by_line[line].reference for line in (1, 2, 3, 4)] == [None, "2", "参考", "好"]
+    assert [by_line[line].columns for line in range(1, 7)] == rows and summary["examples"] == 6
+    assert [by_line[line].reference for line in range(1, 7)] == [None, "2", "参考", "好", "7", "4"]
     assert by_line[1].prompt == by_line[3].prompt == chat
+
+
+def test_a_prompt_that_begins_the_reply_is_refused():
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "In 3 steps"}]
+    write_rows(Path("grpo.jsonl"), [{"prompt": turns, "solution": 42}])
+    with pytest.raises(UserError, match=r"grpo\.jsonl:1: the prompt ends with a reply"):
+        train()
+
+
+def test_a_function_gets_the_same_from_any_form_of_a_file():
+    write(
+        "mine.py",
+        "def is_text(completions, **_):\n    return [type(it) is str for it in completions]",
+    )
+    reward = 'model.rewards=[{"type": "Function", "function": "mine.py:is_text"}]'
+    chat = '"[{""role"": ""user"", ""content"": ""q""}]"'
+    for table, is_text in (("prompt,n\nq,1", 1), ("问题;n\nq;1", 1), (f"Prompt,n\n{chat},1", 0)):
+        write("rows.csv", table)
+        train(reward, NO_DEV, f"{DATA}.data_path=rows.csv", steps=1)
+        assert curve("run", "reward") == [is_text]
+
+
+def test_a_reply_that_one_reward_fails_on_is_neither_favored_nor_punished():
+    probe(lambda it: 0.9 if it.ids[0] % 2 else None)
+    train('model.rewards=[{"type": "Probe"}, {"type": "Regex", "pattern": ".*"}]', NO_DEV)
+    assert curve("run", "grad_norm") == [0, 0, 0] and min(curve("run", "unscored")) > 0.1
+    assert curve("run", "reward") == pytest.approx([1.9] * 3)
+
+
+def test_masked_completions_leave_no_gradient_even_under_a_kl_term(here, said):
+    write("model/config.json", read("model/config.json") | {"eos_token_id": 1})
+    masked = "model.mask_truncated_completions=true", "model.max_completion_length=1"
+    train(*masked, "model.beta=0.1", NO_DEV, steps=1)
+    assert curve("run", "grad_norm") == curve("run", "kl") == [0] and "was truncated" in said()
 
 
 def test_a_changed_answer_is_other_data():

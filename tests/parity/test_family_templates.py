@@ -177,7 +177,7 @@ def test_a_tuned_model_stops_at_the_end_token_here_and_in_transformers(here, tem
     ((before, learned),) = encoded(DIALOGUE[1:3])
     greedy = {"temperature": 0, "max_tokens": 40}
     chat = served("run", "/v1/chat/completions", {"messages": DIALOGUE[1:2], **greedy})
-    assert chat["choices"][0]["message"]["content"] == said
+    assert chat["choices"][0]["message"]["content"] == DIALOGUE[2]["content"]
     text = served("run", "/v1/completions", {"prompt": before, **greedy})["choices"][0]["text"]
     assert tokenizer.decode(before) + text == tokenizer.decode(before + learned[:-1])
 

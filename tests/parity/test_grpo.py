@@ -49,6 +49,8 @@ def our_run(settings):
 
     @wenxin.register
     class Parity(wenxin.Scorer):
+        optional = True
+
         def score(self, completion):
             if completion.trainer_state["global_step"] < STEPS:
                 sampled.append(completion)
@@ -56,6 +58,8 @@ def our_run(settings):
 
     @wenxin.register
     class Shortness(wenxin.Scorer):
+        optional = True
+
         def score(self, completion):
             return shortness(completion.ids, completion.columns["colour"])
 

@@ -8,7 +8,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 from trl import rewards
 
-from tests.scoring import reply, scores
+from tests.scoring import QUESTION, reply, scores
 from tests.support import write
 
 ENGLISH = ["The", "the", "cat", "sat", "on", "a", "mat,", "red", "3.5", "dog's", "ran."]
@@ -53,7 +53,10 @@ def test_trls_own_reward_functions_run_unchanged(own_classes):
         "repeats = get_repetition_penalty_reward(2)\n",
     )
     texts, ids = ["<think>想</think>好", "<think>想", "好"], [[1, 2], [3] * 6, [4, 5] * 5]
-    replies = [reply(text, ids=each) for text, each in zip(texts, ids, strict=True)]
+    replies = [
+        reply(text, ids=each, columns={"prompt": QUESTION})
+        for text, each in zip(texts, ids, strict=True)
+    ]
     chats = [[{"role": "assistant", "content": text}] for text in texts]
     for function, expected in {
         "trl.rewards:think_format_reward": rewards.think_format_reward(chats),

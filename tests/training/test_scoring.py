@@ -71,11 +71,16 @@ def test_generated_text_stays_text_in_the_report():
 
 
 @pytest.mark.parametrize("task", ["dpo", "kto"])
-def test_other_tasks_score_their_prompts(here, task):
+def test_other_tasks_score_against_their_good_replies(here, task):
+    @wenxin.register
+    class IsGood(wenxin.Scorer):
+        def score(self, completion):
+            return completion.reference == FACTS[completion.prompt[0]["content"]]
+
     write_feedback_tasks(here)
-    scorers = 'trainer.scorers=[{"type": "Length"}]'
+    scorers = 'trainer.scorers=[{"type": "IsGood"}, {"type": "ExactMatch"}]'
     summary = wenxin.train(f"{task}.json", [scorers, SHORT, "trainer.max_eval_batches=1"])
-    assert summary["dev"]["length"] > 0 and "highest score" in Path("run/report.html").read_text()
+    assert summary["dev"]["is_good"] == 1 and "highest score" in Path("run/report.html").read_text()
 
 
 def test_a_prompt_that_leaves_no_room_is_unscored(said):
@@ -91,7 +96,6 @@ def test_a_prompt_that_leaves_no_room_is_unscored(said):
         ("pretrain", SHORT, "which a Pretrain does not give"),
         ("sft", "dataset_reader.dev_reader=null", "Add a dev_reader"),
         ("sft", "trainer.parallel.tp_size=2", "trainer.scorers generates"),
-        ("sft", "trainer.generation.enable_thinking=false", "do not apply in training"),
         ("sft", "trainer.best_metric=sam", "Did you mean 'same'"),
     ],
 )

@@ -1,16 +1,17 @@
 """What a run's Scorers need: a layout that can generate, and the prompts of its rows."""
 
 from collections.abc import Mapping
+from itertools import compress
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
-from wenxin_appzoo.data.conversations.prompts import records_in
+from wenxin_appzoo.data.conversations.prompts import is_scored, records_in
 from wenxin_appzoo.data.conversations.readers import ConversationReader
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.evaluation.completion import Completion
 from wenxin_appzoo.evaluation.scorer import Scorers
-from wenxin_appzoo.inference.generation.structure import Structure
 from wenxin_appzoo.models.model_options import Inputs
+from wenxin_appzoo.training.options import DevGeneration
 
 _LOGGED = """loss perplexity acc reward reward_chosen reward_rejected reward_margin kl clip_ratio
 truncated unscored completion_length frac_reward_zero_std samples step phase epoch grad_norm
@@ -23,7 +24,7 @@ def load_prompts(
     """Those of the dev and test rows, by phase. Every Scorer must be able to score its rows."""
     trainer, model = config.trainer, inputs.model
     if not (data and (trainer.scorers or model.on_policy)):
-        if trainer.generation:
+        if trainer.generation != DevGeneration():
             config.note_unused({"trainer.generation": "there are no trainer.scorers"})
         return {}
     _check_settings(config, inputs)
@@ -60,15 +61,8 @@ def _check_settings(config: Config, inputs: Inputs) -> None:
             f"{user} generates, for which each rank needs the whole model. Use data parallelism, "
             "with a sharding_stage of at most 2.",
         )
-    generation = trainer.generation
-    if generation and (Structure.of(generation, []) or generation.enable_thinking is not None):
-        raise config.error(
-            "trainer.generation",
-            "response_format, tool_choice and enable_thinking do not apply in training. Remove "
-            "them; the last is a key of the reader's config.",
-        )
 
 
 def _check_rows(scorers: Scorers, prompts: Examples) -> None:
-    for record in records_in(prompts):
+    for record in compress(records_in(prompts), is_scored(prompts)):
         scorers.check(Completion(text="", **record))

@@ -78,8 +78,7 @@ class ReplyEvaluation(Evaluation):
     def _scores(self, completions: Sequence[Completion]) -> Iterator[tuple[str, Mean]]:
         table, scorers = self._scorers.score(completions), self._scorers.by_name
         if rewards := self.request.rewards:
-            of_rewards = np.where([name in rewards for name in scorers], table, np.nan)
-            yield TOTAL, Mean(self._scorers.total(of_rewards))
+            yield TOTAL, Mean(self._scorers.total(table, rewards))
         for (name, scorer), values in zip(scorers.items(), table.T, strict=True):
             yield name, Mean(values, scorer.greater_is_better)
 

@@ -38,6 +38,7 @@ _NUMBER = rf"""(?x)
     (?P<more>[ ]?(?:\^|π|\\pi|√|\\sqrt))?
 """
 _IDIOMS = f"(?<![{''.join(_DIGITS | _POWERS)}点之])一[半共定些般样起直切旦下]|[唯统]一"
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}|[\u4e00-\u9fff]")
 _ROOT = re.compile(r"(?:√|\\sqrt(?:\[[0-9]\])?)[ ({]?$")
 _LATEX_NOISE = re.compile(
     r"\\[!,;]|\\(?=[%$])|\\left|\\right|\^\{?\\circ\}?|\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}"
@@ -54,22 +55,34 @@ class Quantity(NamedTuple):
     is_percent: bool = False  # 50% has the value 50.
 
 
-def final_number(text: str) -> Quantity | None:
+def final_number(text: str, is_key: bool = False) -> Quantity | None:
     """That in the last `\\boxed{}`, after `####`, or called the answer. Otherwise the last one.
 
-    None if there is none, or if the answer is an expression such as 2π.
+    None if there is none, or if the answer is an expression such as 2π. An answer key
+    that has no words is held to what a box is, so (3, 4) is not 4.
     """
     text = re.sub("(?<![０-９])，|，(?![０-９])", ", ", text).translate(_HALF_WIDTH)
     text = re.sub(r"\\[dt]frac", r"\\frac", text.replace("{,}", ","))
-    text = _LATEX_NOISE.sub(lambda found: found[1] or "", text)
+    text = _LATEX_NOISE.sub(lambda found: f" {found[1]}" if found[1] else "", text)
     if boxes := re.findall(rf"\\boxed\s*({_GROUP})", text):
-        inside = _numbers(boxes[-1][1:-1].rpartition("=")[2])
-        return _quantity(inside[0]) if len(inside) == 1 else None
-    marked = (re.findall(mark, text, re.DOTALL | re.IGNORECASE) for mark in _MARKED)
-    for part in (*(found[-1] for found in marked if found), text):
-        if numbers := _numbers(part):
-            return _quantity(numbers[-1])
-    return None
+        return _only_number(boxes[-1][1:-1])
+    for mark in _MARKED:
+        found = re.findall(mark, text, re.DOTALL | re.IGNORECASE)
+        if found and (numbers := _numbers(found[-1].rpartition("=")[2])):
+            return _quantity(numbers[0])  # As in "18 dollars for 9 eggs".
+    if is_key and not _WORD.search(text):
+        return _only_number(text)
+    return _quantity(numbers[-1]) if (numbers := _numbers(text)) else None
+
+
+def _only_number(text: str) -> Quantity | None:
+    """It may have a unit, set apart as in "3 cm". 2x is algebra."""
+    if len(numbers := _numbers(text.rpartition("=")[2])) != 1:
+        return None
+    found = numbers[0]
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    is_algebra = re.search(r"[-+*/^(\[\\<>]", before) or re.match(r"[A-Za-z]|\s*[-+*(\\]", after)
+    return None if is_algebra else _quantity(found)
 
 
 def _numbers(text: str) -> list[re.Match[str]]:

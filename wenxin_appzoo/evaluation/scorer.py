@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -46,6 +46,7 @@ class Scorer(Registrable):
 
     registry = SCORERS
     Options: ClassVar[type] = ScorerOptions
+    optional: ClassVar[bool] = False  # Its None means "does not apply", so a sum goes on without.
 
     def __init__(self, options: ScorerOptions) -> None:
         self.options: Any = options  # Of the subclass's `Options`.
@@ -105,10 +106,16 @@ class Scorers:
         columns = [_scored(name, scorer, completions) for name, scorer in self.by_name.items()]
         return np.array(columns, float).reshape(len(columns), len(completions)).T
 
-    def total(self, scores: np.ndarray) -> np.ndarray:
-        """Each row's weighted sum, as in `trl`: NaN only if no scorer has scored it."""
-        weighted = scores * [scorer.options.weight for scorer in self.by_name.values()]
-        return np.where(np.isnan(scores).all(axis=1), np.nan, np.nansum(weighted, axis=1))
+    def total(self, scores: np.ndarray, only: Collection[str] = ()) -> np.ndarray:
+        """Each row's weighted sum. NaN if it lacks a part that is not `optional`, or has none."""
+        weights = np.array([scorer.options.weight for scorer in self.by_name.values()], float)
+        weights *= [not only or name in only for name in self.by_name]
+        needed = np.array([not scorer.optional for scorer in self.by_name.values()])
+        missing = np.isnan(scores)
+        unscored = missing[:, weights != 0].all(axis=1) | missing[:, needed & (weights != 0)].any(
+            axis=1
+        )
+        return np.where(unscored, np.nan, np.nansum(scores * weights, axis=1))
 
 
 def _scored(name: str, scorer: Scorer, completions: Sequence[Completion]) -> list[float]:

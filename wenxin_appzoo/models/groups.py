@@ -79,7 +79,6 @@ def group_rows(prompts: Examples, groups: Sequence[Group]) -> Examples:
     return Examples.of(rows) if rows else Examples({})
 
 
-def idle_row(options: GrpoOptions) -> Examples:
+def idle_row() -> Examples:
     """Two tokens with no advantage. With them AdamW still steps, on its momentum, as in `trl`."""
-    group = Group([[0]], [0.0], 1, {"reference": [0.0]} if options.beta else {})
-    return group_rows(Examples.of([{"input_ids": [0, 0]}]), [group])
+    return group_rows(Examples.of([{"input_ids": [0, 0]}]), [Group([[0]], [0.0], 1)])

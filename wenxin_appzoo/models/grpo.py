@@ -29,7 +29,7 @@ class Grpo(LanguageModel):
     def loss(self, outputs: Tensor, batch: Examples) -> dict[str, Tensor]:
         lengths = _lengths(batch)
         losses = -paddle.minimum(*self._surrogates(outputs, batch))
-        if self.options.beta:
+        if "reference" in batch.names:
             losses += self.options.beta * _kl(outputs, batch)
         if self.options.loss_type == "grpo":
             losses /= paddle.to_tensor(lengths.repeat(lengths), "float32")
@@ -41,7 +41,7 @@ class Grpo(LanguageModel):
     def observe(self, outputs: Tensor, batch: Examples) -> dict[str, np.ndarray]:
         outputs, sums = outputs.detach(), {"tokens": outputs.shape[0]}
         if self.options.beta:
-            sums["kl"] = _kl(outputs, batch).sum().item()
+            sums["kl"] = _kl(outputs, batch).sum().item() if "reference" in batch.names else 0
         if self.options.num_iterations > 1:
             free, clipped = self._surrogates(outputs, batch)
             sums["clip_ratio"] = (clipped < free).sum().item()

@@ -29,6 +29,24 @@ class SwanLabSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DevGeneration:
+    max_new_tokens: int | None = option(
+        None,
+        "The most tokens in a reply. Unset: 256, or GRPO's `max_completion_length`.",
+        minimum=1,
+    )
+    temperature: float = option(0.0, "The sampling temperature. 0 is greedy decoding.", minimum=0)
+    top_p: float = option(1.0, "Nucleus sampling: the probability kept.", minimum=0, maximum=1)
+
+    def settings(self, usual_length: int, seed: int) -> Generation:
+        """Seeded, or a resumed run could find another best checkpoint."""
+        length = self.max_new_tokens or usual_length
+        return Generation(
+            max_new_tokens=length, temperature=self.temperature, top_p=self.top_p, seed=seed
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainerOptions(TypedOptions):
     registry = TRAINERS
     output_path: str = option("output", "The run's folder.")
@@ -86,9 +104,7 @@ class TrainerOptions(TypedOptions):
     scorers: list[ScorerOptions] = option(
         list, "Generate replies to the dev and test prompts at each evaluation, and score them."
     )
-    generation: Generation | None = option(
-        None, "How those replies are generated. Unset: greedily, to 256 tokens or GRPO's length."
-    )
+    generation: DevGeneration = option(DevGeneration, "How those replies are generated.")
     generation_batch_size: int = option(
         64, "The most replies that a rank generates at once, for scorers and GRPO.", minimum=1
     )

@@ -55,7 +55,7 @@ def _maximizes(options: TrainerOptions, model: Model, metric: str) -> bool:
 
 def _scoring(options: TrainerOptions) -> dict[str, Any]:
     """They may decide which checkpoint is the best."""
-    generation = options.generation and asdict(options.generation)
+    generation = asdict(options.generation)
     return {"scorers": list(map(asdict, options.scorers)), "trainer.generation": generation}
 
 

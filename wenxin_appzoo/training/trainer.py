@@ -220,7 +220,7 @@ class Trainer(Registrable):
         is_prompts = self.model.options.on_policy
         scores = {} if is_prompts else self.score(data, self.job.batching[phase])
         for callback in self.callbacks.values():
-            more, by_row = callback.evaluate(phase, len(data))
+            more, by_row = callback.extra_scores(phase, len(data))
             scores = scores | more
             self._evaluations.add(data, by_row)
         return scores

@@ -11,7 +11,7 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.formats import is_pair, read_pair
 from wenxin_appzoo.data.conversations.keys import flag_of, plain
 from wenxin_appzoo.data.conversations.layout import Row, sft_row
-from wenxin_appzoo.data.conversations.prompts import without_answer_keys
+from wenxin_appzoo.data.conversations.prompts import apart_from_columns
 from wenxin_appzoo.data.conversations.readers import GrpoReader
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
 from wenxin_appzoo.data.images.batches import ref_columns
@@ -22,12 +22,6 @@ from wenxin_appzoo.data.reader import NothingToLearn, Record
 class AnsweredReader(GrpoReader):
     def __init__(self, options: Any) -> None:
         super().__init__(options, "dev_reader")
-
-    def reference(self, record: Record) -> str | None:
-        """Of a preference pair, the chosen reply."""
-        if is_pair(record.values):
-            return self._pair(record)[1][-1].text
-        return super().reference(record)
 
     def prompt_row(self, record: Record, assets: Assets) -> Row:
         """In KTO's rows, a `label` says whether the reply is wanted. In others, anything."""
@@ -69,7 +63,7 @@ class AnsweredReader(GrpoReader):
         return rows
 
     def _whole(self, record: Record) -> Conversation:
-        return self._conversation(replace(record, values=without_answer_keys(record.values)))
+        return self._conversation(replace(record, values=apart_from_columns(record.values)[0]))
 
     def _pair(self, record: Record) -> tuple[Conversation, list[Turn], list[Turn]]:
         return read_pair(record.values, self._files[record.source].reading())

@@ -92,6 +92,11 @@ class KtoReader(ConversationReader):
         row, truncated = sft_row(template, whole.with_images(opened), limit, config)
         return row | {"desirable": int(desirable)}, truncated
 
+    def prompt_row(self, record: Record, assets: Assets) -> Row:
+        """A bad reply is no reference."""
+        label = _taken(record.values, "label", "kto_tag")[1]
+        return super().prompt_row(record, assets) | {"scored": int(_verdict(label))}
+
     def encode(self, rows: Sequence[Any], assets: Assets) -> list[dict[str, Any]]:
         """Each row gets the reply of the nearest earlier row that has another prompt."""
         if self.predicting:

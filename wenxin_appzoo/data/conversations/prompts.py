@@ -6,21 +6,53 @@ from typing import Any
 
 import numpy as np
 
-from wenxin_appzoo.data.conversations.keys import Json, plain
-from wenxin_appzoo.data.conversations.names import DIALOGUE_KEYS, REPLY_KEYS
+from wenxin_appzoo.data.conversations.keys import Json, tidy
+from wenxin_appzoo.data.conversations.names import (
+    DIALOGUE_KEYS,
+    REPLY_KEYS,
+    TURN_KEYS,
+    with_usual_names,
+)
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.data.tables import structured
 
 
-def without_answer_keys(values: Json) -> Json:
-    """A scorer may read any `label`, or an `answer` that is a list: these are no replies."""
-    if any(plain(key) in DIALOGUE_KEYS[:2] for key in values):
-        return values
-    return {
-        key: value
-        for key, value in values.items()
-        if plain(key) != "label"
-        and (plain(key) not in REPLY_KEYS or type(value) in (str, int, float) or _is_chat(value))
-    }
+def apart_from_columns(values: Json) -> tuple[Json, str | None]:
+    """The keys that make its conversation, and any answer key that stands beside messages.
+
+    The others are only for the Scorers: any `label`, an `answer` that is a list, or the
+    `question` that a `prompt` was made of.
+    """
+    row = with_usual_names(tidy(values))
+    if row.keys() & DIALOGUE_KEYS[:2]:
+        return values, None
+    prompt = structured(row.get("prompt"))
+    if (
+        _is_chat(prompt)
+        and prompt[-1]["role"] == "assistant"
+        and not row.keys() & {*TURN_KEYS, "chosen"}
+    ):
+        raise ValueError(
+            "the prompt ends with a reply, which cannot be continued; remove that turn"
+        )
+    aside, has_turns = {"label"}, bool(row.keys() & TURN_KEYS)
+    question = row.get("question")
+    if (
+        has_turns
+        or _is_chat(prompt)
+        or (isinstance(question, str) and question in str(prompt or ""))
+    ):
+        aside.add("question")
+    keys = [key for key in REPLY_KEYS if key in row and not _is_chat(structured(row[key]))]
+    texts = {key: text for key in keys if (text := _one_text(row[key])) is not None}
+    aside |= {key for key in keys if has_turns or key not in texts}
+    answer = next(iter(texts.values()), None)
+    return {key: value for key, value in row.items() if key not in aside}, answer
+
+
+def is_scored(prompts: Examples) -> np.ndarray:
+    """A Reader may exempt rows."""
+    return prompts["scored"] > 0 if "scored" in prompts.names else np.ones(len(prompts), bool)
 
 
 def record_columns(where: str, **fields: Any) -> dict[str, np.ndarray]:
@@ -36,4 +68,10 @@ def records_in(prompts: Examples) -> Iterator[Json]:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(it, dict) and "role" in it for it in value)
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(it, dict) and "role" in it for it in value)
+
+
+def _one_text(value: Any) -> str | None:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return str(value) if type(value) in (str, int, float) else None

@@ -16,11 +16,16 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.conversations.checks import check_options
 from wenxin_appzoo.data.conversations.files import SourceFiles
-from wenxin_appzoo.data.conversations.formats import read_conversation, read_example, read_pair
+from wenxin_appzoo.data.conversations.formats import (
+    is_pair,
+    read_conversation,
+    read_example,
+    read_pair,
+)
 from wenxin_appzoo.data.conversations.keys import Json, Reading, plain
 from wenxin_appzoo.data.conversations.layout import NO_TARGET, Fitted, Row, dpo_row, sft_row
 from wenxin_appzoo.data.conversations.names import DIALOGUE_KEYS, with_usual_names
-from wenxin_appzoo.data.conversations.prompts import record_columns, without_answer_keys
+from wenxin_appzoo.data.conversations.prompts import apart_from_columns, record_columns
 from wenxin_appzoo.data.conversations.segments import TARGET
 from wenxin_appzoo.data.conversations.template import ChatTemplate
 from wenxin_appzoo.data.conversations.turns import Conversation, Turn
@@ -37,7 +42,7 @@ from wenxin_appzoo.data.options import (
     SftReaderOptions,
     Source,
 )
-from wenxin_appzoo.data.reader import NothingToLearn, Reader, Record
+from wenxin_appzoo.data.reader import NothingToLearn, Reader, Record, is_built_in
 
 Open = Callable[[Any], ImageRef]
 
@@ -122,7 +127,10 @@ class ConversationReader(Reader):
 
     def prompt_row(self, record: Record, assets: Assets) -> Row:
         """Its prompt, with all that a Scorer sees of it. Only the model's positions limit it."""
-        asked = replace(record, values=without_answer_keys(record.values))
+        values, answer = apart_from_columns(record.values)
+        asked, reading = replace(record, values=values), self._files[record.source].reading()
+        if is_pair(values):
+            answer = read_pair(values, reading)[1][-1].text
         prompt = _prompt_of(self._conversation(asked))
         shown = prompt.with_images(partial(self._image, record, assets))
         row = {"input_ids": self._template(assets).encode_prompt(shown), "images": shown.images}
@@ -130,13 +138,24 @@ class ConversationReader(Reader):
             record.where,
             prompt=[turn.message for turn in prompt.turns],
             tools=prompt.tools,
-            reference=self.reference(asked),
+            reference=self.reference(asked) or answer or None,
             columns={str(key): value for key, value in record.values.items()},
         )
 
     def prompts(self, assets: Assets) -> Examples:
         """After `load`, the `prompt_row` of each example."""
-        return Examples.of([self.prompt_row(record, assets) for record in self.used_records()])
+        if is_built_in(self.prompt_row) and not all(map(is_built_in, (self.parse, self.row))):
+            log.warning(
+                f"{self.name}: the prompts to score are as in the file, without any change that "
+                f"{type(self).__name__} makes. To make it there too, override prompt_row."
+            )
+        rows = []
+        for record in self.used_records():
+            try:
+                rows.append(self.prompt_row(record, assets))
+            except ValueError as error:
+                raise UserError(f"{record.where}: this row cannot be scored: {error}.") from None
+        return Examples.of(rows)
 
     def load(self, assets: Assets) -> Examples:
         if not self.predicting:

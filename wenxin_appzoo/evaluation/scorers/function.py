@@ -14,6 +14,9 @@ from wenxin_appzoo.common.config.options import REQUIRED, option
 from wenxin_appzoo.common.errors import UserError, did_you_mean, one_line
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import import_user_module, register
+from wenxin_appzoo.data.conversations.turns import are_messages
+from wenxin_appzoo.data.options import Tags
+from wenxin_appzoo.data.tables import structured
 from wenxin_appzoo.evaluation.completion import Completion
 from wenxin_appzoo.evaluation.scorer import Scorer, ScorerOptions
 
@@ -24,6 +27,8 @@ _NOT_TRAINING = {"global_step": 0, "max_steps": 1, "epoch": 0.0}  # A schedule d
 
 @register
 class Function(Scorer):
+    optional = True  # As in `trl`.
+
     @dataclass(frozen=True, kw_only=True)
     class Options(ScorerOptions):
         needs_trust = "it would run code"
@@ -106,9 +111,10 @@ class Function(Scorer):
 
 
 def _pair(completion: Completion) -> tuple[Any, Any]:
-    """The prompt and the reply: both texts, or both lists of messages."""
-    if isinstance(prompt := completion.columns.get("prompt"), str):
-        return prompt, completion.text
+    """The prompt and the reply: both texts, or if the row has messages, both lists of them."""
+    is_chat = any(are_messages(structured(it), Tags()) for it in completion.columns.values())
+    if len(completion.prompt) == 1 and not is_chat:
+        return completion.prompt[0]["content"], completion.text
     reply: dict[str, Any] = {"role": "assistant", "content": completion.text}
     if calls := completion.tool_calls:
         reply["tool_calls"] = [{"type": "function", "function": call} for call in calls]

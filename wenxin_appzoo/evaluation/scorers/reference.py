@@ -104,7 +104,7 @@ class Number(ReferenceScorer):
 
     def references(self, row: Completion) -> list[str]:
         references = super().references(row)
-        if not (numbers := [it for it in references if final_number(it)]):
+        if not (numbers := [it for it in references if final_number(it, is_key=True)]):
             raise ValueError(
                 f"the right answer {references[0][-80:]!r} is no plain number. Name another "
                 "`column`, or compare it with ExactMatch"
@@ -112,7 +112,7 @@ class Number(ReferenceScorer):
         return numbers
 
     def compare(self, answer: str, reference: str) -> float:
-        ours, theirs = final_number(answer), final_number(reference)
+        ours, theirs = final_number(answer), final_number(reference, is_key=True)
         if not (ours and theirs):
             return 0.0
         values = [ours.value]

@@ -24,6 +24,8 @@ _OBJECT = re.compile(r'\{\s*"')
 
 @register
 class ToolCall(Scorer):
+    optional = True  # A row may have no tools.
+
     @dataclass(frozen=True, kw_only=True)
     class Options(ScorerOptions):
         never_paths = ("column",)

@@ -57,8 +57,10 @@ def prepacked_copy(network: Decoder) -> Iterator[None]:
 
 
 def packed(matrix: np.ndarray) -> Panels:
-    is_wide = matrix.dtype == np.float32
-    if is_wide and np.bitwise_or.reduce(matrix.view(np.uint32), axis=None) & 0xFFFF == 0:
+    def is_exact(values: np.ndarray) -> bool:
+        return np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF == 0
+
+    if matrix.dtype == np.float32 and is_exact(matrix[:1]) and is_exact(matrix):
         matrix = matrix.astype(BFLOAT16)
     return Panels(matrix)
 

@@ -75,8 +75,10 @@ class Sampler:
             return np.array([best]), np.ones(1)
 
         tokens = _top_k(scores, options.top_k)
-        weights = (scores if len(tokens) == len(scores) else scores[tokens]) - scores[best]
-        np.exp(np.divide(weights, options.temperature, out=weights), out=weights)
+        gaps = (scores if len(tokens) == len(scores) else scores[tokens]) - scores[best]
+        with np.errstate(over="ignore"):  # NumPy's fp32 `exp` is several times quicker.
+            gaps /= options.temperature
+            weights = np.exp(gaps, dtype=np.float32, out=gaps)
         if options.top_p < 1:
             kept = _top_p(weights / weights.sum(), options.top_p)
             tokens, weights = tokens[kept], weights[kept]

@@ -59,7 +59,7 @@ class Callback(Registrable):
     def on_step_end(self, step: int) -> None:
         pass
 
-    def evaluate(self, phase: str, rows: int) -> tuple[dict[str, Any], Columns]:
+    def extra_scores(self, phase: str, rows: int) -> tuple[dict[str, Any], Columns]:
         """Further scores of so many first rows of `dev` or `test`, and any values by row."""
         return {}, {}
 

@@ -34,7 +34,7 @@ class Rollouts(Scoring):
         self._rewards = Scorers(grpo.rewards, "model.rewards")
         self.scorers.by_name = self._rewards.by_name | self.scorers.by_name
         length = grpo.max_completion_length
-        self.generation = job.options.generation or Generation(max_new_tokens=length)
+        self.generation = job.options.generation.settings(length, job.options.random_seed)
         self._sampling = Generation(
             max_new_tokens=length, temperature=grpo.temperature, top_p=grpo.top_p, top_k=grpo.top_k
         )
@@ -62,7 +62,7 @@ class Rollouts(Scoring):
                     self._add_log_probs("reference", batches, groups)
         self.state["groups"] = list(map(asdict, groups)) if (step + 1) % iterations else []
         rows = _rows_by_batch(batches, groups)
-        return rows if any(rows) else [idle_row(self._grpo), *rows[1:]]
+        return rows if any(rows) else [idle_row(), *rows[1:]]
 
     def named(self, scores: np.ndarray) -> Columns:
         rewards = scores[:, : len(self._rewards.by_name)]

@@ -12,6 +12,7 @@ from wenxin_appzoo.common.errors import Interrupted, UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.signals import signalled
 from wenxin_appzoo.data.batching import BatchPlan
+from wenxin_appzoo.data.conversations.prompts import is_scored
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.evaluation.bootstrap import Columns
 from wenxin_appzoo.evaluation.completion import Completion
@@ -33,7 +34,9 @@ class Scoring(Callback):
     def __init__(self, options: CallbackOptions, job: Job) -> None:
         super().__init__(options, job)
         self.scorers = Scorers(job.options.scorers, "trainer.scorers")
-        self.generation = job.options.generation or Generation()
+        self.generation = job.options.generation.settings(
+            Generation.max_new_tokens, job.options.random_seed
+        )
         self.progress = {"global_step": 0, "max_steps": 0, "epoch": 0.0}  # Under `trl`'s names.
 
     @classmethod
@@ -41,7 +44,8 @@ class Scoring(Callback):
         return bool(trainer.scorers) and not job.model.options.on_policy
 
     def prepare(self, checkpoint: Path | None, plan: BatchPlan | None, steps: int) -> None:
-        self.progress["max_steps"] = steps
+        step = self.job.manifest.step
+        self.progress |= {"max_steps": steps or step or 1, "global_step": 0 if plan else step}
         self._epochs_a_step = plan.config.epoch / plan.total_updates() if plan else 0.0
 
     def on_train_begin(self, folder: Path, step: int) -> None:
@@ -50,12 +54,12 @@ class Scoring(Callback):
     def on_step_end(self, step: int) -> None:
         self.progress |= {"global_step": step, "epoch": step * self._epochs_a_step}
 
-    def evaluate(self, phase: str, rows: int) -> tuple[dict[str, Any], Columns]:
-        prompts, generation = self.job.prompts[phase].shortened(rows), self.generation
-        if generation.seed is None:  # Or a resumed run could find another best checkpoint.
-            generation = replace(generation, seed=self.job.options.random_seed)
-        fit = np.flatnonzero(prompts.lengths < self.model.assets.max_positions)
-        completions, found = self.generate(prompts.take(fit), generation, self.scorers)
+    def extra_scores(self, phase: str, rows: int) -> tuple[dict[str, Any], Columns]:
+        prompts = self.job.prompts[phase].shortened(rows)
+        fit = np.flatnonzero(
+            is_scored(prompts) & (prompts.lengths < self.model.assets.max_positions)
+        )
+        completions, found = self.generate(prompts.take(fit), self.generation, self.scorers)
         scores, replies = np.full((rows, found.shape[1]), np.nan), np.full(rows, "", object)
         scores[fit], replies[fit] = found, [it.text[:_CHARACTERS_KEPT] for it in completions]
         by_name = self.named(scores)
