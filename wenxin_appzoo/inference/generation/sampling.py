@@ -76,9 +76,7 @@ class Sampler:
 
         tokens = _top_k(scores, options.top_k)
         gaps = (scores if len(tokens) == len(scores) else scores[tokens]) - scores[best]
-        with np.errstate(over="ignore"):  # NumPy's fp32 `exp` is several times quicker.
-            gaps /= options.temperature
-            weights = np.exp(gaps, dtype=np.float32, out=gaps)
+        weights = np.exp(np.divide(gaps, options.temperature, out=gaps), out=gaps)
         if options.top_p < 1:
             kept = _top_p(weights / weights.sum(), options.top_p)
             tokens, weights = tokens[kept], weights[kept]
