@@ -16,6 +16,7 @@ USUAL_TERMS = {
     "conversations": ["Sequence packing"],
     "experts": ["MoE", "load balancing"],
     "gguf": ["Ollama", "llama.cpp", "Modelfile"],
+    "grpo": ["reinforcement learning", "GSPO"],
     "inference": ["KV cache"],
     "language-models": ["KV cache", "GQA"],
     "parallel": ["ZeRO", "FSDP", "DDP"],
