@@ -162,6 +162,8 @@ class WenxinLM(TemplateLM):
 
 def _generation(stated: dict[str, Any]) -> Generation:
     keys = dict(normalize_gen_kwargs(stated))
+    if keys.get("num_beams") == 1:
+        del keys["num_beams"]
     if keys.pop("do_sample"):
         keys.setdefault("temperature", 1.0)
     keys |= {

@@ -32,10 +32,12 @@ def trained(tmp_path_factory):
         write_decoder(folder / "base", max_position_embeddings=512)
         write_decoder(folder / "short", seed=1)
         write_language_tasks(folder, "base")
-        keys = ["epoch=40", "batch_size=7"]
+        facts = [
+            {"instruction": t + end, "output": c} for end in ("", "?") for t, c in FACTS.items()
+        ]
+        write_rows("twice.jsonl", facts)
+        keys = ["epoch=40", "batch_size=14", "data_path=twice.jsonl"]
         wenxin.train("sft.json", [f"dataset_reader.train_reader.config.{key}" for key in keys])
-        facts = [{"instruction": thing, "output": colour} for thing, colour in FACTS.items()]
-        write_rows("twice.jsonl", [*facts, *facts])
     return folder
 
 
@@ -153,7 +155,8 @@ def test_a_run_on_a_run_has_seen_the_data_of_both():
 def test_text_stays_text_on_the_page_and_in_the_terminal(capsys):
     rows = [{"prompt": "sky", "output": "blue"}, {"prompt": HOSTILE, "output": HOSTILE}]
     write_rows(name := "\x1b[31m<b>.jsonl", rows)
-    command = ["compare", "base", "run", "--data", name, "--scorer", "length", "max_new_tokens=30"]
+    scorer = '{"type": "Length", "weight": -1}'
+    command = ["compare", "base", "run", "--data", name, "--scorer", scorer, "max_new_tokens=30"]
     assert main(command) == main([*command, "--json"]) == 0
     page = Path("compare.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;alert(1)&lt;/script&gt;\\x1b[2J" in page
@@ -271,3 +274,47 @@ def test_bad_input_is_found_before_paddle_loads():
     write("q.csv", BAD_FILES["q.csv"])
     done = shell(sys.executable, "-c", code)
     assert done.stdout == "False\n" and "no row is left" in done.stderr
+
+
+def test_rows_with_one_prompt_are_one_draw():
+    write_rows(
+        "same.jsonl", [{"prompt": "sky", "chosen": "blue", "rejected": it} for it in "abcdefghijkl"]
+    )
+    data, _ = compared("same.jsonl", generation=SHORT)
+    verdicts = {it["differences"][0]["verdict"] for it in data["scores"].values()}
+    assert data["scores"]["exact_match"]["values"] == [0, 1] and verdicts == {
+        "too few rows to tell"
+    }
+
+
+def test_a_plain_length_is_neither_better_nor_worse():
+    data, _ = compared("twice.jsonl", scorers="length", generation=SHORT)
+    assert data["scores"]["length"]["differences"][0]["verdict"] == "lower"
+
+
+def test_a_stated_template_is_used_and_a_reply_that_it_cannot_write_is_unscored():
+    turns = [{"role": "user", "content": "sky"}, {"role": "assistant", "content": "blue"}]
+    thought = [turns[0], turns[1] | {"reasoning_content": "hm"}]
+    write_rows("chat.jsonl", [{"messages": turns}, {"messages": thought}])
+    usual, _ = compared("chat.jsonl", generation=SHORT)
+    assert usual["scores"]["bits_per_byte"]["rows"] == 1
+    other, _ = compared("chat.jsonl", generation=SHORT, reader={"default_system": "Be long."})
+    assert other["scores"]["bits_per_byte"]["values"] != usual["scores"]["bits_per_byte"]["values"]
+
+
+def test_an_earlier_exchange_of_a_training_dialogue_has_been_seen():
+    write_rows("long.jsonl", [{"history": [["sky", "blue"]], "prompt": "thanks", "output": "ok"}])
+    keys = "dataset_reader.train_reader.config.data_path=long.jsonl", "trainer.output_path=long"
+    wenxin.train("sft.json", keys)
+    data, _ = compared("sft.jsonl", ("base", "long"), generation={"max_new_tokens": 1})
+    assert data["in_training_data"] == [0, 1]
+
+
+def test_a_passage_is_a_part_of_its_question_and_an_ambiguous_answer_is_refused():
+    row = {"question": "Which?", "choices": ["1", "2", "3"], "answer": 2}
+    write_rows("read.jsonl", [row | {"passage": it} for it in ("one", "two")])
+    first, second = (it["models"][0]["output"] for it in compared("read.jsonl")[1])
+    assert first["log_likelihoods"] != second["log_likelihoods"]
+    write_rows("read.jsonl", [row | {"answer": "2"}])
+    with pytest.raises(wenxin.UserError, match="both a choice and a place"):
+        compared("read.jsonl")

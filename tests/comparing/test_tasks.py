@@ -224,3 +224,19 @@ def test_what_cannot_be_compared_is_refused(runs, encoder, decoder, capsys, word
     words = words.format(encoder=encoder, decoder=decoder).split()
     assert main(["compare", *words, "--data", "dev.csv"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_each_run_reads_a_file_by_its_own_columns(runs, encoder):
+    rows = "".join(f"无,{text},{mood}\n" for text, mood in reviews(64))
+    write("both.csv", "title,body,mood\n" + rows)
+    for name in ("title", "body"):
+        settings = {
+            "rate": 1e-2,
+            "run": name,
+            "epoch": 5,
+            "columns": {"text_a": name, "label": "mood"},
+        }
+        fit("Classification", encoder, "both.csv", "both.csv", **settings)
+    (data,) = wenxin.compare(["title", "body"], "both.csv")["data"]
+    assert data["scores"]["acc"]["values"] == [best_scores(it)["acc"] for it in ("title", "body")]
+    assert any("by its own columns" in it for it in data["warnings"])

@@ -205,6 +205,15 @@ def test_a_scorer_sees_every_column_of_any_kind_of_row():
     assert by_line[1].prompt == by_line[3].prompt == chat
 
 
+def test_an_answer_never_becomes_a_part_of_its_prompt():
+    write("rows.csv", "problem,answer\n1+1,2\n")
+    seen, data = probe(), f"{DATA}.data_path=rows.csv"
+    with pytest.raises(UserError, match=r"rows\.csv:2: no known format"):
+        train(data, NO_DEV)
+    train(PROBE, data, NO_DEV, f'{DATA}.columns={{"prompt": "problem"}}', steps=1)
+    assert (seen[0].prompt[0]["content"], seen[0].reference) == ("1+1", "2")
+
+
 def test_a_prompt_that_begins_the_reply_is_refused():
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "In 3 steps"}]
     write_rows(Path("grpo.jsonl"), [{"prompt": turns, "solution": 42}])

@@ -26,7 +26,7 @@ SHORT = [
     *("trainer.max_steps=4", "trainer.save_model_step=2", "trainer.max_eval_batches=1"),
     *("trainer.train_log_step=1", "trainer.event_files=[]", "trainer.thread_num=1"),
     *("trainer.keep_best=false", "model.optimization.learning_rate=1e-3"),
-    "trainer.save_inference_model=false",
+    *("trainer.save_inference_model=false", "trainer.save_total_limit=null"),
 ]
 TEXTS = ["李明在苏州买了一本书，物流很快。", "好", "他毕业于南山大学，任职于明远公司"]
 

@@ -1,7 +1,7 @@
 """A model to compare: described at once, and in memory only while it is scored."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +19,15 @@ from wenxin_appzoo.inference.generation.options import Generation
 
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
+
+# These decide a model's tokenizer and template, which are found before any data is read.
+_ENCODING_KEYS = (
+    "chat_template",
+    "enable_thinking",
+    "default_system",
+    "vocab_path",
+    "do_lower_case",
+)
 
 
 @dataclass(frozen=True)
@@ -93,9 +102,11 @@ def find_candidates(request: Request) -> list[Candidate]:
     return candidates
 
 
-def open_for_scoring(name: str, batch_size: int, options: dict[str, Any]) -> Prediction:
+def open_for_scoring(
+    name: str, batch_size: int, options: dict[str, Any], reader: Mapping[str, Any] | None = None
+) -> Prediction:
     """A static graph takes only the inputs of a prediction, and gives only its outputs."""
-    prediction = prepare_model(name, batch_size, options)
+    prediction = prepare_model(name, batch_size, options, reader=reader)
     described = prediction.saved.described
     has_network = prediction.saved.generates or MODELS.is_built_in(described.model["type"])
     if described.format != "paddle" or not has_network:
@@ -104,7 +115,8 @@ def open_for_scoring(name: str, batch_size: int, options: dict[str, Any]) -> Pre
 
 
 def _candidate(name: str, request: Request) -> Candidate:
-    prediction = open_for_scoring(name, request.batch_size, dict(request.inference))
+    reader = {key: request.reader[key] for key in _ENCODING_KEYS if key in request.reader}
+    prediction = open_for_scoring(name, request.batch_size, dict(request.inference), reader)
     if prediction.saved.generates:
         # The seed makes a comparison that samples repeatable.
         generation = checked(Generation, {"seed": 0, **request.generation}, "generation")

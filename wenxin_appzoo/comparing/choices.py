@@ -8,7 +8,7 @@ import numpy as np
 from wenxin_appzoo.comparing.candidates import Candidate, Loaded
 from wenxin_appzoo.comparing.evaluation import Evaluation
 from wenxin_appzoo.comparing.request import Request
-from wenxin_appzoo.comparing.results import Mean, Place, Results, Row, places_of
+from wenxin_appzoo.comparing.results import Mean, Place, Results, Row, places_of, units_of
 from wenxin_appzoo.data.choices.files import LETTERS, read_questions
 from wenxin_appzoo.data.choices.prompts import continuations, lettered, style_of
 from wenxin_appzoo.data.choices.shots import find_shots
@@ -57,7 +57,10 @@ class ChoiceEvaluation(Evaluation):
             for index, row in zip(picked, rows, strict=True)
         ]
         scores = {"acc": 1.0 * (picked == answers), "answer_prob": np.array(shares)}
-        return Results({name: Mean(values) for name, values in scores.items()}, outputs)
+        units = units_of((self.rows[it].inputs, self.rows[it].choices) for it in places)
+        return Results(
+            {name: Mean(values) for name, values in scores.items()}, outputs, units=units
+        )
 
     def _limit(self, config: ReaderConfig) -> int:
         return min(config.max_seq_len or self.assets.max_positions, self.assets.max_positions)

@@ -42,7 +42,14 @@ class DataSet:
         if candidates[0].generates:
             keys = _prompt_keys(candidates) | keys
         self.type = _type_of(path, request, keys) if candidates[0].generates else TaskEvaluation
-        self._evaluations = [self.type(it, request, path, keys) for it in candidates]
+        own_keys = [file_keys(it.runs, path) for it in candidates]
+        self._columns = [
+            it.get("columns") or {} for it in own_keys if it and "columns" not in request.reader
+        ]
+        self._evaluations = [
+            self.type(it, request, path, keys | own)
+            for it, own in zip(candidates, own_keys, strict=True)
+        ]
         self._left_out: dict[Place, str] = {}
         for own in reversed(self._evaluations):
             for place, reason in own.left_out.items():
@@ -134,6 +141,9 @@ class DataSet:
                     f"{candidate.name}, so its scores may be too good. The first is {places[0]}. "
                     "To leave them out, add --skip-seen."
                 )
+        if any(it != self._columns[0] for it in self._columns):
+            each = "; ".join(map(str, self._columns))
+            yield f"Each run reads this by its own columns: {each}. Or give one config.columns."
         tokenizers = {it.prediction.assets.tokenizer.fingerprint for it in self._candidates}
         if self._candidates[0].only_pretrains and len(tokenizers) > 1:
             yield "The tokenizers differ, so the models are not asked for the same tokens."

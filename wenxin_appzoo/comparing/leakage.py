@@ -57,7 +57,10 @@ class Leakage:
         try:
             reader, rows = _train_reader(run), 0
             for inputs in _inputs(reader, candidate):
-                found.update(self._matches(inputs))
+                # Each earlier exchange of a dialogue was learned too.
+                first = 1 if isinstance(reader, ConversationReader) else len(inputs)
+                for stop in range(first, len(inputs) + 1):
+                    found.update(self._matches(inputs[:stop]))
                 rows += 1
         except (UserError, OSError) as error:
             reason = str(error).partition("\n")[0].rstrip(".:")

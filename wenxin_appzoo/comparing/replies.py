@@ -10,7 +10,7 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.comparing.candidates import Candidate, Loaded
 from wenxin_appzoo.comparing.evaluation import Evaluation
 from wenxin_appzoo.comparing.request import Request
-from wenxin_appzoo.comparing.results import Mean, Place, Results, Row, Total
+from wenxin_appzoo.comparing.results import Mean, Place, Results, Row, Total, units_of
 from wenxin_appzoo.comparing.scorers import TOTAL, usual_scorers
 from wenxin_appzoo.comparing.texts import bits_per_byte
 from wenxin_appzoo.data.continuations import Continuation
@@ -73,7 +73,8 @@ class ReplyEvaluation(Evaluation):
                 f"{cut} of {len(replies)} replies of {self.candidate.name} were cut at a length "
                 "limit. To see their ends, raise max_new_tokens."
             )
-        return Results(scores, [{"reply": it.text} for it in completions], notes=notes)
+        units = units_of((self._records[it][2].prompt, self.rows[it].inputs) for it in places)
+        return Results(scores, [{"reply": it.text} for it in completions], units=units, notes=notes)
 
     def _scores(self, completions: Sequence[Completion]) -> Iterator[tuple[str, Mean]]:
         table, scorers = self._scorers.score(completions), self._scorers.by_name

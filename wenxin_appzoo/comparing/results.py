@@ -65,6 +65,12 @@ class Results:
     task: str = ""
 
 
+def units_of(inputs: Iterable[Any]) -> np.ndarray:
+    """Rows with one input get one output from a model, so they are one draw."""
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(repr(it), len(numbers)) for it in inputs])
+
+
 def places_of(rows: Iterable[tuple[Path | str, int]]) -> Iterator[Place]:
     """From each row's file and line."""
     earlier: Counter[tuple[str, int]] = Counter()

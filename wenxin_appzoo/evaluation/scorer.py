@@ -52,8 +52,9 @@ class Scorer(Registrable):
         self.options: Any = options  # Of the subclass's `Options`.
 
     @property
-    def greater_is_better(self) -> bool:
-        return self.options.weight >= 0
+    def greater_is_better(self) -> bool | None:
+        """None for a score that is only followed."""
+        return self.options.weight > 0 if self.options.weight else None
 
     def check(self, row: Completion) -> None:
         """Before anything is generated, with no `text`. A ValueError says what the row lacks."""

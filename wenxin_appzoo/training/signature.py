@@ -47,7 +47,7 @@ def resume_signature(
 def _maximizes(options: TrainerOptions, model: Model, metric: str) -> bool:
     listed = [*model.options.reward_scorers, *options.scorers]
     if scorer := Scorers(listed, "trainer.scorers").by_name.get(metric):
-        return scorer.greater_is_better
+        return scorer.greater_is_better is not False
     return not (metric.startswith(DATASET_LOSS) or metric == "truncated") and model.maximizes(
         metric
     )

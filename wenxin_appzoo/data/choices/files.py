@@ -25,6 +25,7 @@ from wenxin_appzoo.data.tables import (
 SPLIT = re.compile(r"(?:^|[-_.])(test|val|valid|validation|dev|train)(-[0-9]{5}-of-[0-9]{5})?$")
 _OTHER_NAMES = {"问题": "question", "题目": "question", "答案": "answer", "options": "choices"}
 _WITHOUT_HEADER = ("question", "a", "b", "c", "d", "answer")  # MMLU's own files.
+_PASSAGES = ("context", "passage", "article", "材料")
 _ROWS_SAMPLED = 8
 
 
@@ -109,7 +110,7 @@ def _are_its_columns(names: Sequence[str]) -> bool:
 
 
 def _under(names: Sequence[str], row: Row) -> Row:
-    used = {"question", "choices", "answer", *LETTERS.lower()}
+    used = {"question", "choices", "answer", *_PASSAGES, *LETTERS.lower()}
     faults = (why for at, why in row.cell_faults.items() if used.intersection(names[at : at + 1]))
     fault = row.fault or next(faults, None)
     if row.width > len(names):
@@ -124,8 +125,10 @@ def _question(row: Row, path: Path) -> Question:
     if is_empty(cells.get("question")):
         raise ValueError("the question is empty; fill it in, or remove the row")
     text, choices = _text(cells["question"]).strip(), _choices(cells)
+    passages = (_text(cells[it]).strip() for it in _PASSAGES if not is_empty(cells.get(it)))
+    text = "\n".join([*passages, text])
     subject = _subject_of(path) if is_empty(cells.get("subject")) else _text(cells["subject"])
-    answer = _answer(cells, len(choices))
+    answer = _answer(cells, choices)
     return Question(text, choices, answer, subject.strip(), "id" in cells, path, row.line)
 
 
@@ -145,15 +148,18 @@ def _choices(cells: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(map(_text, listed))
 
 
-def _answer(cells: Mapping[str, Any], count: int) -> int:
+def _answer(cells: Mapping[str, Any], choices: Sequence[str]) -> int:
     """Under lettered columns a number is refused, since it may count from 0 or from 1."""
     if is_empty(stated := cells.get("answer")):
         raise ValueError("there is no answer; use a split that has them, such as C-Eval's val")
+    count = len(choices)
     said, letters = label_key(str(stated)).strip().upper(), list(LETTERS[:count])
     if said in letters:
         return letters.index(said)
     places = list(map(str, range(count))) if "choices" in cells else []
     if (place := said.removesuffix(".0")) in places:
+        if isinstance(stated, str) and place in choices and choices[int(place)] != place:
+            raise ValueError(f"the answer {place!r} is both a choice and a place; give its letter")
         return int(place)
     or_place = f", or a place in 'choices' from 0 to {count - 1}" * bool(places)
     raise ValueError(

@@ -40,7 +40,7 @@ class AnsweredReader(GrpoReader):
     def answered_rows(self, record: Record, assets: Assets) -> list[Row]:
         """A row whose targets are the reference; for a pair, one for each reply.
 
-        None if there is no reply, or if one does not fit whole.
+        None if there is no reply, or if one does not fit whole, or the template cannot write it.
         """
         if is_pair(record.values):
             prompt, *replies = self._pair(record)
@@ -55,7 +55,12 @@ class AnsweredReader(GrpoReader):
         for each in whole:
             if not each.turns[-1].learned or each.turns[-1].blank:
                 return []
-            row, is_cut = sft_row(self._template(assets), each.with_images(opened), limit, config)
+            try:
+                row, is_cut = sft_row(
+                    self._template(assets), each.with_images(opened), limit, config
+                )
+            except ValueError:
+                return []
             if is_cut:
                 return []
             images = row.pop("images")

@@ -59,7 +59,9 @@ class SourceFiles:
         sources: Sequence[str],
         replies: Sequence[str],
         where: str,
+        predicting: bool,
     ) -> None:
+        self._predicting = predicting  # Only then may an `answer` be a part of the prompt.
         own = source if isinstance(source, ConversationSource) else ConversationSource(path="")
         self._source, self._config, self._sources, self._replies = source, config, sources, replies
         self._tags = own.tags or config.tags or Tags()
@@ -87,7 +89,7 @@ class SourceFiles:
         for path in data_files(self._source.path):
             row = next(self._written(path), None) if is_table(path) and path.is_file() else None
             if row and (header := self._renamed(row).header):
-                yield tuple(source_columns(path, header, (), not self._replies))
+                yield tuple(source_columns(path, header, (), self._predicting))
 
     def rows_in(self, frame: Frame) -> list[Row]:
         """Of a table that a program passes, as of a sheet."""
@@ -108,8 +110,8 @@ class SourceFiles:
         return [self._arranged(path, row) for row in rows]
 
     def _arranged(self, path: Path, row: Row) -> Row:
-        row = row if self._replies else replace(row, kept=row.original())
-        row = as_exchange(self._renamed(row), path, self._sources, not self._replies)
+        row = replace(row, kept=row.original()) if self._predicting else row
+        row = as_exchange(self._renamed(row), path, self._sources, self._predicting)
         return self._with_lists(row) if row.header else row
 
     def _rows(self, path: Path) -> Iterator[Row]:

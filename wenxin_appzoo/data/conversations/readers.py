@@ -60,7 +60,7 @@ class ConversationReader(Reader):
             raise UserError(f"{name}: 'tgt' is the reply. Remove it from config.source_columns.")
         replies, where = () if self.predicting else self.replies, f"dataset_reader.{name}.config"
         self._files = [
-            SourceFiles(source, self.config, self._columns, replies, where)
+            SourceFiles(source, self.config, self._columns, replies, where, self.predicting)
             for source in self.config.sources() or [Source(path="")]
         ]
 

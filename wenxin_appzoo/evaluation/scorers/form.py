@@ -56,6 +56,11 @@ class Length(Scorer):
         if options.unit == "tokens" and not options.reasoning:
             raise ValueError("tokens are counted with the reasoning. Set `unit` to characters")
 
+    @property
+    def greater_is_better(self) -> bool | None:
+        is_plain = not self._is_limited and self.options.target is None and self.options.weight == 1
+        return None if is_plain else super().greater_is_better
+
     def score(self, completion: Completion) -> float:
         options = self.options
         text = completion.text if options.reasoning else completion.answer
