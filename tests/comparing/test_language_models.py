@@ -153,7 +153,7 @@ def test_a_run_on_a_run_has_seen_the_data_of_both():
 
 
 def test_text_stays_text_on_the_page_and_in_the_terminal(capsys):
-    rows = [{"prompt": "sky", "output": "blue"}, {"prompt": HOSTILE, "output": HOSTILE}]
+    rows = [{"prompt": "sky", "output": HOSTILE}, {"prompt": HOSTILE, "output": HOSTILE}]
     write_rows(name := "\x1b[31m<b>.jsonl", rows)
     scorer = '{"type": "Length", "weight": -1}'
     command = ["compare", "base", "run", "--data", name, "--scorer", scorer, "max_new_tokens=30"]
