@@ -85,7 +85,8 @@ def test_a_capped_evaluation_scores_the_first_rows(said):
     assert "Only 3 of the 7 dev rows" in said()
     blend = '[{"path": "sft.jsonl", "weight": 0}, {"path": "sft_dev.jsonl", "weight": 1}]'
     blended = f"dataset_reader.dev_reader.config.data_path={blend}"
-    assert train("run", *sizes, blended, "trainer.max_eval_batches=3")["dev"] == whole["dev"]
+    dev = train("run", *sizes, blended, "trainer.max_eval_batches=3")["dev"]
+    assert dev.pop("loss/sft") == pytest.approx(dev["loss"]) and dev == whole["dev"]
 
 
 def test_without_keep_best_the_runs_model_is_its_newest():
