@@ -83,6 +83,21 @@ def test_other_tasks_score_against_their_good_replies(here, task):
     assert summary["dev"]["is_good"] == 1 and "highest score" in Path("run/report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("others", "key", "value"),
+    [
+        ([], "trainer.generation_batch_size", 2),
+        ([], "trainer.generation", '{"max_new_tokens": 2}'),
+        ([SCORERS], "trainer.generation.top_p", 0.5),
+    ],
+)
+def test_a_key_of_generation_that_has_no_effect_is_reported(said, others, key, value):
+    wenxin.check("sft.json", others)
+    assert key not in said()
+    wenxin.check("sft.json", [*others, f"{key}={value}"])
+    assert f"{key}: " in said()
+
+
 def test_a_prompt_that_leaves_no_room_is_unscored(said):
     chat = {"history": [["old" * 40, "a"]], "instruction": "sky", "output": "blue"}
     write_rows(Path("sft_dev.jsonl"), [chat, {"instruction": "sky", "output": "blue"}])

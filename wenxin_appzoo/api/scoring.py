@@ -11,7 +11,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.evaluation.completion import Completion
 from wenxin_appzoo.evaluation.scorer import Scorers
 from wenxin_appzoo.models.model_options import Inputs
-from wenxin_appzoo.training.options import DevGeneration
+from wenxin_appzoo.training.options import TrainerOptions
 
 _LOGGED = """loss perplexity acc reward reward_chosen reward_rejected reward_margin kl clip_ratio
 truncated unscored completion_length frac_reward_zero_std samples step phase epoch grad_norm
@@ -24,9 +24,12 @@ def load_prompts(
     """Those of the dev and test rows, by phase. Every Scorer must be able to score its rows."""
     trainer, model = config.trainer, inputs.model
     if not (data and (trainer.scorers or model.on_policy)):
-        if trainer.generation != DevGeneration():
-            config.note_unused({"trainer.generation": "there are no trainer.scorers"})
+        keys = "generation", "generation_batch_size"
+        changed = (it for it in keys if getattr(trainer, it) != getattr(TrainerOptions(), it))
+        config.note_unused({f"trainer.{it}": "nothing is generated in this run" for it in changed})
         return {}
+    if trainer.generation.top_p < 1 and not trainer.generation.temperature:
+        config.note_unused({"trainer.generation.top_p": "temperature 0 is greedy"})
     _check_settings(config, inputs)
     rewards = Scorers(model.reward_scorers, "model.rewards")
     scorers = Scorers([*model.reward_scorers, *trainer.scorers], "trainer.scorers")
