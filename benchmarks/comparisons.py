@@ -1,114 +1,140 @@
 """Which programs each workload runs, and which of them are set against each other."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 
-from workloads import CONFIGS, MINILM, PROMPTS, SMOLLM
+from machine import has_bf16
+from sides import Command, Line, Side
+from workloads import CONFIGS, LONG_CONTEXT, LONG_PROMPT, MINILM, PROMPTS, SMOLLM
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = ("classify", "sft", "dpo", "grpo", "predict", "generate", "embed", "embed_training")
-# The training peers' best allocator settings. The product sets its own.
+# The training peers' fastest allocator settings. The product sets its own.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
-
-Command = list[str | Path]  # Arguments of Python.
 GGUF = Path("smollm_gguf/model.gguf")
+NO_BF16 = None if has_bf16() else "this processor has no bf16 instructions"
+NO_LLAMA = None if shutil.which("llama-bench") else "llama-bench is not on PATH"
+_LIBRARIES = {"classify": "transformers", "sft": "trl", "dpo": "trl", "grpo": "trl"}
 
 
-def to_gguf(dtype: str) -> Command:
-    export = ["-m", "wenxin_appzoo", "export", SMOLLM]
-    return [*export, "--format", "gguf", "--dtype", dtype, "--to", GGUF.parent]
+def wenxin(*arguments: str | Path) -> Command:
+    return ["-m", "wenxin_appzoo", *arguments]
 
 
-@dataclass(frozen=True)
-class Side:
-    """A program that prints the time and peak memory of one run."""
-
-    name: str
-    command: Command
-    work: list[str]  # The arguments of operations.py.
-    environment: dict[str, str] = field(default_factory=dict)
+def to_gguf(dtype: str, folder: str | Path = GGUF.parent) -> Command:
+    return wenxin("export", SMOLLM, "--format", "gguf", "--dtype", dtype, "--to", folder)
 
 
-@dataclass(frozen=True)
-class Line:
-    ours: Side
-    peer: Side | None
-    unit: str = "rows/s"
+def _train(config: str, *overrides: str) -> Command:
+    return wenxin("train", CONFIGS / f"{config}.json", *overrides)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """`setup` runs once, and then `tuning`, which picks the peer's settings and names them."""
-
-    lines: list[Line]
-    setup: list[Command] = field(default_factory=list)
-    tuning: Command | None = None
-    notice: str | None = None
-
-    @property
-    def sides(self) -> list[Side]:
-        """In the order of one repeat. A side that several lines share runs once."""
-        sides = (side for line in self.lines for side in (line.ours, line.peer) if side)
-        return list({side.name: side for side in sides}.values())
-
-
-def comparison(workload: str) -> Comparison:
-    if workload == "generate":
-        return _generation()
-    if workload.startswith("embed"):
-        return _embedding(workload)
-    return _prediction() if workload == "predict" else _training(workload)
-
-
-def _train(config: str) -> Command:
-    return ["-m", "wenxin_appzoo", "train", CONFIGS / f"{config}.json"]
-
-
-def _training(workload: str) -> Comparison:
-    library, suffix = ("transformers", "tsv") if workload == "classify" else ("trl", "json")
-    ours, data = Side(workload, _train(workload), [workload]), f"{workload}.{suffix}"
-    peer = Side(library, [HERE / "peers.py", workload, data], [workload], ALLOCATOR)
-    unit = {"dpo": "pairs/s", "grpo": "completions/s"}.get(workload, "rows/s")
-    return Comparison([Line(ours, peer, unit)])
-
-
-def _prediction() -> Comparison:
-    default = Side("predict", [HERE / "ours.py", "predict"], ["predict"])
-    graph = Side("predict, static graph", [HERE / "ours.py", "predict", "graph"], ["predict"])
-    peer = Side("onnxruntime", [HERE / "peer_onnx.py", "run"], ["predict"])
-    return Comparison(
-        [Line(ours, peer) for ours in (default, graph)],
-        setup=[_train("predict"), [HERE / "onnx_files.py"]],
-        tuning=[HERE / "peer_onnx.py", "tune"],
+def _trainers(workload: str, label: str = "", ours: str = "", theirs: str = "") -> Line:
+    """`ours` is an override and `theirs` a flag of peers.py, which `label` names."""
+    data = f"{workload}.{'tsv' if workload == 'classify' else 'json'}"
+    peer: Command = [HERE / "peers.py", workload, data, *theirs.split()]
+    return Line(
+        Side(workload + label, _train(workload, *ours.split()), [workload]),
+        Side(_LIBRARIES[workload] + label, peer, [workload], ALLOCATOR),
+        {"dpo": "pairs/s", "grpo": "completions/s"}.get(workload, "rows/s"),
     )
 
 
-def _embedding(workload: str) -> Comparison:
-    trains = workload == "embed_training"
-    ours = Side(workload, _train(workload) if trains else [HERE / "ours.py", workload], [workload])
-    job = ["train", MINILM, "pairs.csv"] if trains else ["encode"]
+def _training(workload: str) -> list[Line]:
+    fp32 = _trainers(workload)
+    bf16 = _trainers(workload, ", bf16", "trainer.precision=bf16", "--bf16")
+    name, paddle = f"{workload}, without compiled kernels", {"WENXIN_KERNELS": "paddle"}
+    return [
+        fp32,
+        replace(fp32, ours=replace(fp32.ours, name=name, environment=paddle)),
+        replace(bf16, ours=replace(bf16.ours, missing=NO_BF16)),
+    ]
+
+
+def _checkpointing(workload: str) -> Line:
+    """The peer has the default allocator, since its fastest one never gives memory back."""
+    settings = "trainer.gradient_checkpointing=true", "--gradient-checkpointing"
+    line = _trainers(workload, ", gradient checkpointing", *settings)
+    peer = replace(line.peer, name=f"{_LIBRARIES[workload]}, {line.ours.name}", environment={})
+    return Line(line.ours, peer, unit=None)
+
+
+def _prediction() -> list[Line]:
+    def ours(name: str, *arguments: str, then: Command | None = None) -> Side:
+        setup = [_train("predict"), *([then] if then else [])]
+        return Side(name, [HERE / "ours.py", "predict", *arguments], ["predict"], setup=setup)
+
+    def peer(name: str, script: str, precision: str) -> Side:
+        run, tune = ([HERE / script, job, precision] for job in ("run", "tune"))
+        return Side(name, run, ["predict"], setup=[[HERE / "onnx_files.py"]], tuning=tune)
+
+    calibrated = "--method", "int8", "--calibration-data", "classify.tsv", "--to", "int8"
+    int8 = ours(
+        "predict, int8", "auto", "int8", then=wenxin("quantize", "output/predict", *calibrated)
+    )
+    bf16 = replace(ours("predict, bf16", "auto", "output/predict", "bf16"), missing=NO_BF16)
+    onnx = peer("onnxruntime", "peer_onnx.py", "fp32")
+    return [
+        Line(ours("predict"), onnx),
+        Line(ours("predict, static graph", "graph"), onnx),
+        Line(int8, peer("onnxruntime, dynamic int8", "peer_onnx.py", "int8")),
+        Line(bf16, peer("OpenVINO, bf16", "peer_openvino.py", "bf16")),
+    ]
+
+
+def _embedding(workload: str, ours: Command, job: Command, unit: str) -> list[Line]:
     peer = Side("sentence-transformers", [HERE / "peer_embedding.py", *job], [workload], ALLOCATOR)
-    return Comparison([Line(ours, peer, "pairs/s" if trains else "rows/s")])
+    return [Line(Side(workload, ours, [workload]), peer, unit)]
 
 
-def _generation() -> Comparison:
+def _llama(label: str, work: list[str], *dtypes: str) -> Side:
+    """It reads the file that it is fastest with."""
+    files = ",".join(f"{dtype}/model.gguf" for dtype in dtypes)
+    run, tune = ([HERE / "peer_llama.py", job, files, work[0]] for job in ("run", "tune"))
+    setup = [to_gguf(dtype, dtype) for dtype in dtypes]
+    return Side(f"llama.cpp, {label}", run, work, setup=setup, tuning=tune, missing=NO_LLAMA)
+
+
+def _generation() -> list[Line]:
     one, many = ["generate", "1"], ["generate", str(len(PROMPTS))]
-    single = Side("generate", [HERE / "ours.py", *one], one)
-    batch = Side(f"generate, {len(PROMPTS)} prompts at once", [HERE / "ours.py", *many], many)
-    wide = Side("generate, weights that need fp32", [*single.command, "full_floats"], one)
-    setup: list[Command] = [[HERE / "full_floats.py", "full_floats"]]
 
-    def lines(peer: Side | None) -> list[Line]:
-        pairs = (single, peer), (wide, peer), (batch, single)
-        return [Line(ours, against, "tokens/s") for ours, against in pairs]
+    def ours(label: str, model: str, *setup: Command) -> Side:
+        return Side(f"generate, {label}", [HERE / "ours.py", *one, model], one, setup=[*setup])
 
-    if not shutil.which("llama-bench"):
-        notice = "llama.cpp was skipped: llama-bench is not on PATH. Build it for this processor."
-        return Comparison(lines(None), setup, notice=notice)
-    peer = Side("llama.cpp", [HERE / "peer_llama.py", "run", GGUF], one)
-    return Comparison(
-        lines(peer),
-        setup=[*setup, to_gguf("f32")],
-        tuning=[HERE / "peer_llama.py", "tune", GGUF],
-    )
+    tune, merge = _train("adapter"), wenxin("export", "adapter", "--dtype=bf16", "--to=merged")
+    round_off = wenxin("quantize", SMOLLM, "--method=wint8", "--to=wint8")
+    full = ours("F32", "full_floats", [HERE / "full_floats.py", "full_floats"])
+    half, half_peer = ours("16 bits", SMOLLM), _llama("16 bits", one, "f16", "bf16")
+    pairs = [
+        (full, _llama("F32", one, "f32")),
+        (half, half_peer),
+        (ours("a LoRA adapter on 16 bits", "adapter", tune), half_peer),
+        (ours("a merged 16-bit export", "merged", tune, merge), half_peer),
+        (Side(f"generate, {len(PROMPTS)} prompts at once", [HERE / "ours.py", *many], many), half),
+        (ours("8 bits", "wint8", round_off), _llama("Q8_0", one, "q8_0")),
+    ]
+    return [Line(*pair, "tokens/s") for pair in pairs]
+
+
+def _context(case: str, name: str) -> Line:
+    ours = Side(name, [HERE / "ours.py", case], [case])
+    return Line(ours, _llama(name, [case], "f16", "bf16"), "tokens/s")
+
+
+WORKLOADS = {
+    "classify": _training("classify"),
+    "sft": _training("sft"),
+    "dpo": [_trainers("dpo")],
+    "predict": _prediction(),
+    "generate": _generation(),
+    "context": [
+        _context("prefill", f"a prompt of {LONG_PROMPT:,} tokens"),
+        _context("decode", f"decoding after {LONG_CONTEXT:,} tokens"),
+    ],
+    "memory": [_checkpointing(workload) for workload in ("classify", "sft", "dpo")],
+    "grpo": [_trainers("grpo")],
+    "embed": _embedding("embed", [HERE / "ours.py", "embed"], ["encode"], "rows/s"),
+    "embed_training": _embedding(
+        "embed_training", _train("embed_training"), ["train", MINILM, "pairs.csv"], "pairs/s"
+    ),
+}

@@ -12,15 +12,34 @@ from threadpoolctl import threadpool_limits
 
 from wenxin_appzoo.common.runtime import default_threads
 
-PACKAGES = "wenxin_appzoo paddlepaddle numpy torch transformers trl peft onnxruntime"
+PACKAGES = "wenxin_appzoo paddlepaddle numpy torch transformers trl peft onnxruntime openvino"
+# As Linux names them, on x86-64 and on Arm.
+_BF16 = ("avx512_bf16", "amx_bf16", "bf16")
+_INSTRUCTIONS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "amx_int8", "sve", "i8mm", *_BF16)
+
+
+def _cpu_info(key: str) -> str:
+    with suppress(OSError):
+        if found := re.search(rf"^(?:{key})\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return ""
+
+
+def instructions() -> list[str]:
+    """Those that decide the speed of a matrix product."""
+    return [name for name in _INSTRUCTIONS if name in _cpu_info("flags|Features").split()]
+
+
+def has_bf16() -> bool:
+    return any(name in _BF16 for name in instructions())
 
 
 def processor() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = found[1]
-    return f"{name}, {default_threads()} threads"
+    """A virtual machine's name may leave the generation out."""
+    name = _cpu_info("model name") or platform.processor() or platform.machine()
+    keys = "cpu family", "model", "CPU part"
+    numbers = [f"{key.split()[-1]} {value}" for key in keys if (value := _cpu_info(key))]
+    return ", ".join([name, *numbers, *instructions(), f"{default_threads()} threads"])
 
 
 def versions() -> str:

@@ -3,15 +3,18 @@
 Its head is untrained, which costs the same time.
 """
 
+import os
 import sys
 
 import torch
 import transformers
-from onnxruntime.transformers.optimizer import optimize_model
 from workloads import BERT
 
 
 def write_onnx() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+    from onnxruntime.transformers.optimizer import optimize_model
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
     tokenizer.backend_tokenizer.save("tokenizer.json")
     # The optimizer fuses only this form of attention.

@@ -18,7 +18,17 @@ import json
 import sys
 
 import numpy as np
-from workloads import CONFIGS, MINILM, NEW_TOKENS, PROMPTS, SMOLLM, prompt_tokens, queries
+from workloads import (
+    CONFIGS,
+    DECODED,
+    LONG_PROMPT,
+    MINILM,
+    NEW_TOKENS,
+    PROMPTS,
+    SMOLLM,
+    prompt_tokens,
+    queries,
+)
 
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.checkpoints.saved import find_model
@@ -78,15 +88,24 @@ def of_embedding() -> dict[str, int]:
     return {"operations": encoder_forward(saved.network, tokens, tokens), "count": len(texts)}
 
 
-def of_generation(streams: int) -> dict[str, int]:
-    tokens = sum(prompt_tokens(prompt) + NEW_TOKENS - 1 for prompt in PROMPTS[:streams])
-    network, count = find_model(SMOLLM, weights=False).network, streams * NEW_TOKENS
-    return {"operations": decoder_forward(network, tokens, count), "count": count}
+def of_decoder(tokens: int, scored: int, count: int) -> dict[str, int]:
+    network = find_model(SMOLLM, weights=False).network
+    return {"operations": decoder_forward(network, tokens, scored), "count": count}
+
+
+def of_generation(streams: str) -> dict[str, int]:
+    prompts = PROMPTS[: int(streams)]
+    tokens = sum(prompt_tokens(prompt) + NEW_TOKENS - 1 for prompt in prompts)
+    return of_decoder(tokens, len(prompts) * NEW_TOKENS, len(prompts) * NEW_TOKENS)
 
 
 if __name__ == "__main__":
-    if (name := sys.argv[1]) == "generate":
-        print(json.dumps(of_generation(int(sys.argv[2]))))
-    else:
-        own = {"embed": of_embedding, "grpo": of_grpo}
-        print(json.dumps(own[name]() if name in own else of_rows(name)))
+    own = {
+        "embed": of_embedding,
+        "grpo": of_grpo,
+        "generate": of_generation,
+        "prefill": lambda: of_decoder(LONG_PROMPT, 1, LONG_PROMPT),
+        "decode": lambda: of_decoder(DECODED, DECODED, DECODED),
+    }
+    name, *arguments = sys.argv[1:]
+    print(json.dumps(own[name](*arguments) if name in own else of_rows(name)))

@@ -1,21 +1,33 @@
 """Our inference, through the public API. Loading and one short warm-up call are not timed.
 
-python ours.py predict [RUNTIME [MODEL]], embed, or generate PROMPTS [MODEL] prints its figures.
+python ours.py CASE prints its figures. The cases are predict [RUNTIME [MODEL [DTYPE]]], embed,
+generate PROMPTS [MODEL], prefill and decode.
 """
 
 import json
 import sys
 import time
 
-from workloads import MINILM, NEW_TOKENS, PROMPTS, SMOLLM, queries, reviews
+from workloads import (
+    DECODED,
+    LONG_CONTEXT,
+    LONG_PROMPT,
+    MINILM,
+    NEW_TOKENS,
+    PROMPTS,
+    SMOLLM,
+    queries,
+    reviews,
+    web_prompt,
+)
 
 import wenxin_appzoo
 from wenxin_appzoo.common.runtime import peak_memory
 
 
-def predict(runtime: str = "auto", name: str = "output/predict") -> float:
+def predict(runtime: str = "auto", name: str = "output/predict", dtype: str = "auto") -> float:
     """By default with the export that configs/predict.json has made."""
-    model = wenxin_appzoo.load(name, runtime=runtime)
+    model = wenxin_appzoo.load(name, runtime=runtime, dtype=dtype)
     texts = reviews()
     model.predict(texts[:2])
     began = time.perf_counter()
@@ -43,7 +55,28 @@ def generate(streams: str, name: str = SMOLLM) -> float:
     return seconds
 
 
+def prefill() -> float:
+    """Up to the reply's first token. llama-bench, too, warms up on the whole prompt."""
+    model, prompt = wenxin_appzoo.load(SMOLLM), web_prompt(LONG_PROMPT)
+    model.predict(prompt, max_new_tokens=1)
+    began = time.perf_counter()
+    model.predict(prompt, max_new_tokens=1)
+    return time.perf_counter() - began
+
+
+def decode() -> float:
+    """From the reply's first token on."""
+    model, prompt = wenxin_appzoo.load(SMOLLM), web_prompt(LONG_CONTEXT)
+    model.predict(PROMPTS[0], max_new_tokens=2)
+    endless = {str(token): -100 for token in model.assets.end_ids}
+    pieces = model.stream(prompt, max_new_tokens=DECODED + 1, logit_bias=endless)
+    times = [time.perf_counter() for _ in pieces]
+    if len(times) != DECODED + 1:
+        sys.exit(f"The reply came in {len(times)} pieces, so they were not one for each token.")
+    return times[-1] - times[0]
+
+
 if __name__ == "__main__":
     wenxin_appzoo.tune_allocator()
-    seconds = {"predict": predict, "embed": embed, "generate": generate}[sys.argv[1]](*sys.argv[2:])
-    print(json.dumps({"seconds": seconds, **peak_memory("cpu")}))
+    cases = {case.__name__: case for case in (predict, embed, generate, prefill, decode)}
+    print(json.dumps({"seconds": cases[sys.argv[1]](*sys.argv[2:]), **peak_memory("cpu")}))

@@ -1,7 +1,8 @@
 """llama.cpp, timed by its own llama-bench on as many prompt and reply tokens as ours handles.
 
 That leaves out loading and a warm-up, as ours does, and also tokenizing and choosing tokens.
-python peer_llama.py tune FILE finds the fastest settings; python peer_llama.py run FILE uses them.
+python peer_llama.py tune FILE[,FILE...] [CASE] finds the fastest file and settings, and
+python peer_llama.py run FILE[,FILE...] [CASE] uses them. CASE is generate, prefill or decode.
 """
 
 import json
@@ -12,44 +13,56 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from workloads import NEW_TOKENS, PROMPTS, prompt_tokens
+from workloads import DECODED, LONG_CONTEXT, LONG_PROMPT, NEW_TOKENS, PROMPTS, prompt_tokens
 
 from wenxin_appzoo.common.runtime import default_threads
 
-SETTINGS = Path("llama_settings.json")
-_REPORTED_AS = {
-    "-t": "n_threads",
-    "-fa": "flash_attn",
-    "-ub": "n_ubatch",
-    "-mmp": "use_mmap",
-    "-lm": "load_mode",  # Newer builds have this in place of -mmp.
-}
+
+def tokens(case: str, part: int = 1) -> str:
+    """The case, or 1 / `part` of its reply and context. A reply's first token is the prompt's."""
+    return {
+        "generate": f"-p 0 -n 0 -pg {prompt_tokens(PROMPTS[0]) // part},{NEW_TOKENS // part - 1}",
+        "prefill": f"-p {LONG_PROMPT} -n 0",
+        "decode": f"-p 0 -n {DECODED // part} -d {LONG_CONTEXT // part}",
+    }[case]
 
 
-def bench(model: str, settings: list[str], repeats: int) -> list[dict[str, Any]]:
-    """A result for each combination of settings."""
-    # The first new token comes from the prompt's pass.
-    tokens = ["-p", "0", "-n", "0", "-pg", f"{prompt_tokens(PROMPTS[0])},{NEW_TOKENS - 1}"]
-    command = ["llama-bench", "-m", model, "-ngl", "0", "-r", str(repeats), "-o", "json"]
-    return json.loads(subprocess.check_output([*command, *tokens, *settings]))
-
-
-def tune(model: str) -> str:
+def choices(files: str, case: str) -> list[list[str]]:
+    """Groups of alternatives, each with its usual best first."""
     most = default_threads()
-    threads = ",".join(str(count) for count in {most, max(1, most // 2), max(1, most // 4)})
-    # In pieces of under 32 tokens, the prompt goes to llama.cpp's own product instead of BLAS.
-    tried = {"-t": threads, "-fa": "0,1", "-ub": "24,512"}
     usage = subprocess.run(["llama-bench", "--help"], capture_output=True, text=True).stdout
-    tried |= {"-lm": "none,mmap"} if "--load-mode" in usage else {"-mmp": "0,1"}
-    results = bench(model, [word for pair in tried.items() for word in pair], repeats=2)
-    best = min(results, key=lambda result: min(result["samples_ns"]))
-    found = {flag: best[_REPORTED_AS[flag]] for flag in tried}
-    values = {
-        flag: value if isinstance(value, str) else int(value) for flag, value in found.items()
-    }
-    settings = [str(word) for pair in values.items() for word in pair]
-    SETTINGS.write_text(json.dumps(settings))
-    return f"llama.cpp {best['build_commit']}, built for {features(model)}: {' '.join(settings)}"
+    # Without FlashAttention, values cannot be quantized. llama-bench has no F32 cache.
+    caches = ["1 f16 f16", "0 f16 f16", "1 bf16 bf16", "0 bf16 bf16", "1 q8_0 q8_0", "0 q8_0 f16"]
+    # In pieces of under 32 tokens, a prompt goes to llama.cpp's own product instead of BLAS.
+    pieces = {"generate": [512, 24], "prefill": [512, 1024, 128], "decode": [512]}[case]
+    return [
+        [f"-m {file}" for file in files.split(",")],
+        ["-fa {} -ctk {} -ctv {}".format(*each.split()) for each in caches],
+        [f"-t {count}" for count in (most, most // 2, most // 4) if count > 1 or count == most],
+        [f"-ub {size}" for size in pieces],
+        ["-lm none", "-lm mmap"] if "--load-mode" in usage else ["-mmp 0", "-mmp 1"],
+    ]
+
+
+def bench(*settings: str) -> dict[str, Any]:
+    words = " ".join(["llama-bench -ngl 0 -o json", *settings]).split()
+    [result] = json.loads(subprocess.check_output(words))
+    return result
+
+
+def tune(files: str, case: str = "generate") -> str:
+    """One group at a time, on a part of the work. The quickest of a few runs counts."""
+    groups, work = choices(files, case), tokens(case, part=4)
+    repeats = f"--no-warmup -r {2 if case == 'prefill' else 4}"
+    best = [group[0] for group in groups]
+    result = bench(work, repeats, *best)
+    for index, group in enumerate(groups):
+        for choice in group[1:]:
+            tried = bench(work, repeats, *best[:index], choice, *best[index + 1 :])
+            if min(tried["samples_ns"]) < min(result["samples_ns"]):
+                best[index], result = choice, tried
+    _kept(files, case).write_text(settings := " ".join(best))
+    return f"{settings}; {result['build_commit']}, built for {features(result['model_filename'])}"
 
 
 def features(model: str) -> str:
@@ -59,8 +72,8 @@ def features(model: str) -> str:
     return " ".join(re.findall(r"(\w+) = 1 \|", log.partition("CPU :")[2])) or "an unknown CPU"
 
 
-def run(model: str) -> dict[str, float]:
-    [result] = bench(model, json.loads(SETTINGS.read_text()), repeats=1)
+def run(files: str, case: str = "generate") -> dict[str, float]:
+    result = bench(tokens(case), "-r 1", _kept(files, case).read_text())
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return {
         "seconds": result["avg_ns"] / 1e9,
@@ -68,5 +81,9 @@ def run(model: str) -> dict[str, float]:
     }
 
 
+def _kept(files: str, case: str) -> Path:
+    return Path(files.split(",")[0]).with_name(f"llama_{case}.txt")
+
+
 if __name__ == "__main__":
-    print(json.dumps({"tune": tune, "run": run}[sys.argv[1]](sys.argv[2])))
+    print(json.dumps({"tune": tune, "run": run}[sys.argv[1]](*sys.argv[2:])))

@@ -1,65 +1,43 @@
-"""onnxruntime on rows sorted by length, tokenizing included. Loading and a warm-up are not timed.
+"""onnxruntime, on the graphs of onnx_files.py: python peer_onnx.py tune|run fp32|int8"""
 
-python peer_onnx.py tune keeps the faster of the graphs that onnx_files.py wrote, and
-python peer_onnx.py run times it.
-"""
-
-import json
-import sys
-import time
-from pathlib import Path
+from itertools import product
 
 import numpy as np
-import onnxruntime
-from tokenizers import Tokenizer
-from workloads import BATCH_SIZE, MAX_TOKENS, reviews
+from peer_classifier import Engine, main
 
-from wenxin_appzoo.common.runtime import default_threads, peak_memory
+from wenxin_appzoo.common.runtime import default_threads
 
 _TYPES = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
+_GRAPHS = ["plain.onnx", "fused.onnx"]
 
 
-class Classifier:
-    def __init__(self, graph: str) -> None:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = default_threads()
-        self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self.tokenizer = Tokenizer.from_file("tokenizer.json")
-        self.tokenizer.enable_truncation(MAX_TOKENS)
+def variants(precision: str) -> list[str]:
+    """Which type of weight is faster under dynamic quantization depends on the processor."""
+    if precision == "fp32":
+        return _GRAPHS
+    from onnx import TensorProto
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    def logits(self, texts: list[str]) -> np.ndarray:
-        rows = [row.ids for row in self.tokenizer.encode_batch_fast(texts)]
-        lengths = np.array([len(row) for row in rows])
-        order, outputs = np.argsort(-lengths), []
-        for batch in np.split(order, range(BATCH_SIZE, len(order), BATCH_SIZE)):
-            real = np.arange(lengths[batch].max()) < lengths[batch, None]
-            ids, types = np.zeros((2, *real.shape), np.int64)
-            ids[real] = np.concatenate([rows[row] for row in batch])
-            given = {"input_ids": ids, "attention_mask": real, "token_type_ids": types}
-            feed = {i.name: given[i.name].astype(_TYPES[i.type]) for i in self.session.get_inputs()}
-            outputs += self.session.run(None, feed)
-        return np.concatenate(outputs)[np.argsort(order)]
+    names, floats = [], {"DefaultTensorType": TensorProto.FLOAT}  # That of fused operations.
+    for graph, kind in product(_GRAPHS, (QuantType.QInt8, QuantType.QUInt8)):
+        names.append(f"{kind.name}_{graph}")
+        quantize_dynamic(graph, names[-1], weight_type=kind, extra_options=floats)
+    return names
 
 
-def seconds(graph: str, texts: list[str]) -> float:
-    classifier = Classifier(graph)
-    classifier.logits(texts[:2])
-    began = time.perf_counter()
-    classifier.logits(texts)
-    return time.perf_counter() - began
+def start(graph: str, _precision: str) -> Engine:
+    import onnxruntime
 
-
-def tune() -> str:
-    """Each graph is tried twice, in turn, on a quarter of the rows."""
-    best = min(["plain.onnx", "fused.onnx"] * 2, key=lambda graph: seconds(graph, reviews()[::4]))
-    Path(best).rename("best.onnx")
-    return f"onnxruntime: the {Path(best).stem} graph"
-
-
-def run() -> dict[str, float]:
-    return {"seconds": seconds("best.onnx", reviews()), **peak_memory("cpu")}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = default_threads()
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    types = {each.name: _TYPES[each.type] for each in session.get_inputs()}
+    return lambda batches: [
+        session.run(None, {name: batch[name].astype(kind) for name, kind in types.items()})[0]
+        for batch in batches
+    ]
 
 
 if __name__ == "__main__":
-    print(json.dumps({"tune": tune, "run": run}[sys.argv[1]]()))
+    main(variants, start)

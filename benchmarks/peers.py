@@ -1,7 +1,10 @@
 """The training peers, tuned as a careful user would: rows sorted by length, fused AdamW, and no
-gradient checkpointing. `python peers.py WORKLOAD FILE` prints one pass's time and peak memory.
+gradient checkpointing unless asked. It prints one pass's time and peak memory.
+
+In bf16, as on our side, trained weights stay fp32 and frozen ones are held in bf16.
 """
 
+import argparse
 import json
 import sys
 import tempfile
@@ -17,9 +20,11 @@ from workloads import BERT, SMOLLM
 from wenxin_appzoo.common.runtime import default_threads, peak_memory
 
 
-def classify(data: Path) -> float:
+def classify(data: Path, bf16: bool, gradient_checkpointing: bool) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(BERT).train()
+    if gradient_checkpointing:
+        model.gradient_checkpointing_enable()
     rows = [line.split("\t") for line in data.read_text(encoding="utf-8").split("\n")[1:-1]]
     rows.sort(key=lambda row: len(tokenizer.tokenize(row[1])))
     batches = []
@@ -31,14 +36,16 @@ def classify(data: Path) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, fused=True)
     began = time.perf_counter()
     for batch in batches:
-        model(**batch).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = model(**batch).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return time.perf_counter() - began
 
 
-def sft(data: Path) -> float:
+def sft(data: Path, **mode: bool) -> float:
     rows = [
         {
             "prompt": [turn("user", "\n".join(filter(None, [row["instruction"], row["input"]])))],
@@ -46,10 +53,12 @@ def sft(data: Path) -> float:
         }
         for row in json.loads(data.read_text(encoding="utf-8"))
     ]
-    return with_trl("SFT", rows, ["completion"], per_device_train_batch_size=8, max_length=512)
+    return with_trl(
+        "SFT", rows, ["completion"], per_device_train_batch_size=8, max_length=512, **mode
+    )
 
 
-def dpo(data: Path) -> float:
+def dpo(data: Path, **mode: bool) -> float:
     roles = {"human": "user", "gpt": "assistant", "system": "system"}
     rows = [
         {
@@ -58,17 +67,19 @@ def dpo(data: Path) -> float:
         }
         for row in json.loads(data.read_text(encoding="utf-8"))
     ]
-    return with_trl("DPO", rows, ["chosen", "rejected"], per_device_train_batch_size=4)
+    return with_trl("DPO", rows, ["chosen", "rejected"], per_device_train_batch_size=4, **mode)
 
 
-def grpo(data: Path) -> float:
+def grpo(data: Path, **mode: bool) -> float:
     def shortness(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
         return [-len(reply["content"]) for [reply] in completions]
 
     prompts = json.loads(data.read_text(encoding="utf-8"))
     rows = [{"prompt": [turn("user", row["prompt"])]} for row in prompts]
     sizes = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 48}
-    return with_trl("GRPO", rows, [], {"reward_funcs": shortness}, shuffle_dataset=False, **sizes)
+    return with_trl(
+        "GRPO", rows, [], {"reward_funcs": shortness}, shuffle_dataset=False, **sizes, **mode
+    )
 
 
 def turn(role: str, content: str) -> dict[str, str]:
@@ -95,15 +106,14 @@ def with_trl(
             num_train_epochs=1,
             train_sampling_strategy="sequential",
             optim="adamw_torch_fused",
-            gradient_checkpointing=False,
             use_cpu=True,
-            bf16=False,
             save_strategy="no",
             report_to=[],
             **settings,
         )
+        dtype = torch.bfloat16 if arguments.bf16 else torch.float32
         trainer = getattr(trl, f"{kind}Trainer")(
-            transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32),
+            transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype),
             args=arguments,
             train_dataset=datasets.Dataset.from_list(sorted(rows, key=length)),
             processing_class=tokenizer,
@@ -114,9 +124,14 @@ def with_trl(
 
 
 if __name__ == "__main__":
+    workloads = {workload.__name__: workload for workload in (classify, sft, dpo, grpo)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=workloads)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--gradient-checkpointing", action="store_true")
+    given = vars(parser.parse_args())
     torch.set_num_threads(default_threads())
     with redirect_stdout(sys.stderr):
-        seconds = {"classify": classify, "sft": sft, "dpo": dpo, "grpo": grpo}[sys.argv[1]](
-            Path(sys.argv[2])
-        )
+        seconds = workloads[given.pop("workload")](**given)
     print(json.dumps({"seconds": seconds, **peak_memory("cpu")}))

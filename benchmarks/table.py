@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-from comparisons import Line
+from sides import Line
 
 HEADER = (
     "| Workload | Ours | Memory | Share of the matrix-product rate | Against | Its rate "
@@ -15,8 +15,10 @@ HEADER = (
 class Run:
     seconds: float
     count: int  # Rows, pairs or tokens.
-    operations: int
+    operations: int  # 0 where there is no estimate.
     memory_gb: float
+    text: str | None = None
+    note: str | None = None
 
     @property
     def rate(self) -> float:
@@ -28,15 +30,18 @@ def table_row(line: Line, runs: dict[str, list[Run]], product_rate: float) -> st
 
     def rate_and_memory(side: list[Run]) -> list[str]:
         rate, memory = median(run.rate for run in side), median(run.memory_gb for run in side)
-        return [f"{rate:.2f} {line.unit}", f"{memory:.1f} GB"]
+        return [f"{rate:.2f} {line.unit}" if line.unit else "", f"{memory:.2f} GB"]
 
+    if line.ours.missing:
+        cells = [f"Unmeasured: {line.ours.missing}", "", "", line.peer.name, "", "", ""]
+        return f"| {' | '.join([line.ours.name, *cells])} |"
     ours = runs[line.ours.name]
     share = median(run.operations / run.seconds for run in ours) / product_rate
-    cells = [line.ours.name, *rate_and_memory(ours), f"{share:.0%}"]
-    if line.peer:
+    cells = [*rate_and_memory(ours), f"{share:.0%}" if line.unit and share else "", line.peer.name]
+    if line.peer.missing:
+        cells += [f"Unmeasured: {line.peer.missing}", "", ""]
+    else:
         theirs = runs[line.peer.name]
         ratio = median(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
-        cells += [line.peer.name, *rate_and_memory(theirs), f"{ratio:.2f}×"]
-    else:
-        cells += ["skipped", "", "", ""]
-    return f"| {' | '.join(cells)} |"
+        cells += [*rate_and_memory(theirs), f"{ratio:.2f}×" if line.unit else ""]
+    return f"| {' | '.join([line.ours.name, *cells])} |"

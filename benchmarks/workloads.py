@@ -1,7 +1,11 @@
 """What both sides of the inference workloads are given. The training ones are in configs/."""
 
 import csv
+import json
+from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.data.conversations.formats import read_conversation
@@ -11,6 +15,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIGS = Path(__file__).resolve().parent / "configs"
 BATCH_SIZE, MAX_TOKENS, NEW_TOKENS = 16, 256, 128
+LONG_PROMPT, LONG_CONTEXT, DECODED = 1024, 4096, 64
 # Each greedy reply runs past NEW_TOKENS. The single stream takes the first.
 PROMPTS = [
     "Write a long story about a lighthouse keeper.",
@@ -38,5 +43,21 @@ def queries() -> list[str]:
 
 def prompt_tokens(prompt: str) -> int:
     """With the chat template around it."""
-    template = find_model(SMOLLM, weights=False).assets().template
-    return len(template.encode_prompt(read_conversation({"prompt": prompt})))
+    return len(_template().encode_prompt(read_conversation({"prompt": prompt})))
+
+
+@cache
+def _template() -> Any:
+    return find_model(SMOLLM, weights=False).assets().template
+
+
+def web_prompt(tokens: int) -> str:
+    """Web text that comes to exactly so many tokens, with the chat template around it."""
+    lines = Path("web_train.jsonl").read_text(encoding="utf-8").split("\n")[:40]
+    text = " ".join(json.loads(line)["text"] for line in lines)
+    words = iter(word for word in text.split() if word.isascii() and word.isalpha())
+    prompt = "Continue this text:"
+    while left := tokens - prompt_tokens(prompt):
+        longer = " ".join([prompt, *islice(words, max(1, left // 4))])
+        prompt = longer if prompt_tokens(longer) <= tokens else prompt
+    return prompt
