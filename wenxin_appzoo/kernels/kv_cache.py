@@ -48,6 +48,10 @@ class Caches:
         """The layout of so many new tokens for each sequence. One with none is left out."""
         raise NotImplementedError
 
+    def truncate(self, index: int, length: int) -> None:
+        """Forget what a sequence has beyond so many tokens. Later ones overwrite it."""
+        self.lengths[index] = min(length, self.lengths[index])
+
     def read(self, index: int, start: int, stop: int) -> Span:
         """A copy of some tokens of a sequence."""
         raise NotImplementedError
@@ -104,6 +108,10 @@ class SeparateCaches(Caches):
             if length > self._caches[index].capacity:
                 self._caches[index] = self._caches[index].enlarged(room_for(length, limit))
         return DecodeBatch(list(compress(self._caches, counts)), list(filter(None, counts)))
+
+    def truncate(self, index: int, length: int) -> None:
+        super().truncate(index, length)
+        self._caches[index].length = self.lengths[index]
 
     def read(self, index: int, start: int, stop: int) -> Span:
         return Span(*(it.copy("K") for it in self._caches[index].span.between(start, stop)))

@@ -119,6 +119,10 @@ class Answer:
     def _usage(self) -> Json:
         prompt, completion = self.prompt_tokens, sum(self._counts)
         thought = sum(it.thinking.reasoning_tokens for it in self._choices if it.thinking)
+        details, jobs = {"reasoning_tokens": thought}, [it.job for it in self._choices]
+        if jobs[0].options.prompt_lookup_num_tokens:  # As OpenAI counts its predicted outputs.
+            details["accepted_prediction_tokens"] = accepted = sum(it.reply.accepted for it in jobs)
+            details["rejected_prediction_tokens"] = sum(it.reply.drafted for it in jobs) - accepted
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -126,7 +130,7 @@ class Answer:
             "prompt_tokens_details": {
                 "cached_tokens": sum(it.cached_tokens for it in self._firsts)
             },
-            "completion_tokens_details": {"reasoning_tokens": thought},
+            "completion_tokens_details": details,
         }
 
 

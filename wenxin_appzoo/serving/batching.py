@@ -10,10 +10,14 @@ import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.inference.generation.batch_sampling import pick_tokens
 from wenxin_appzoo.inference.generation.constraint import Constraint
 from wenxin_appzoo.inference.generation.decoding import EagerDecoder
 from wenxin_appzoo.inference.generation.options import Generation, SettingError
+from wenxin_appzoo.inference.generation.prompt_lookup import (
+    PromptLookup,
+    draft_tokens,
+    pick_verified,
+)
 from wenxin_appzoo.inference.generation.reply import Reply
 from wenxin_appzoo.inference.generation.sampling import Sampler
 from wenxin_appzoo.serving.engine import Engine, Job
@@ -59,6 +63,7 @@ class Continuation(Job):
         continued = () if self.is_turn else self.prompt
         self.sampler = Sampler(options, self.prompt, self.constraint)
         self.reply = Reply(assets.tokenizer, options, continued, assets.end_ids, room)
+        self.lookup = PromptLookup(self.prompt, self.reply, options.prompt_lookup_num_tokens)
         self.ids, self.key = np.array(self.prompt), (self.adapter, self.scope)
 
 
@@ -93,7 +98,8 @@ class GenerationEngine(Engine[Continuation]):
                 self._add(job)
         for job in self._shared:
             self._catch_up(job)
-        tokens = {job: job.reply.tokens[-1:] for job in self._jobs if job.reply.tokens}
+        replying = [job for job in self._jobs if job.reply.tokens]
+        tokens = dict(zip(replying, draft_tokens([job.lookup for job in replying]), strict=True))
         read = {job: self._length(job) for job in self._shared}
         prompts = {job: Progress(done, len(job.prompt) - done) for job, done in read.items()}
         plan = self._scheduler.plan(prompts, len(tokens), lambda a, b: self._shared[a].get(b, 0))
@@ -151,12 +157,13 @@ class GenerationEngine(Engine[Continuation]):
         return self._caches.lengths[self._jobs.index(job)]
 
     def _feed(self, tokens: dict[Continuation, list[int]]) -> None:
-        logits = self._decoding.feed([tokens.get(job, []) for job in self._jobs])
-        fed = [job for job in self._jobs if job in tokens]
-        rows = [row for row, job in enumerate(fed) if self._length(job) >= len(job.prompt)]
+        scored = [1 + len(job.lookup.draft) if job in tokens else 0 for job in self._jobs]
+        logits = self._decoding.feed_scoring([tokens.get(job, []) for job in self._jobs], scored)
+        owners = [job for job, count in zip(self._jobs, scored, strict=True) for _ in range(count)]
+        rows = [row for row, job in enumerate(owners) if self._length(job) >= len(job.prompt)]
         if rows:
-            own = logits if len(rows) == len(fed) else logits.gather(paddle.to_tensor(rows))
-            self._extend([fed[row] for row in rows], own)
+            own = logits if len(rows) == len(owners) else logits.gather(paddle.to_tensor(rows))
+            self._extend(list(dict.fromkeys(owners[row] for row in rows)), own)
 
     def _feed_scored(self, job: Continuation, chunk: list[int]) -> None:
         assert job.prompt_scores is not None
@@ -169,9 +176,10 @@ class GenerationEngine(Engine[Continuation]):
                 self._extend([job], logits[-1:])
 
     def _extend(self, jobs: list[Continuation], logits: Tensor) -> None:
-        picks = pick_tokens([job.sampler for job in jobs], logits)
-        for row, (job, picked) in enumerate(zip(jobs, picks, strict=True)):
-            self._shared.pop(job, None)
+        samplers, lookups = [job.sampler for job in jobs], [job.lookup for job in jobs]
+        picks = pick_verified(samplers, lookups, logits, lambda index: jobs[index] in self.running)
+        for index, row, picked in picks:
+            self._shared.pop(job := jobs[index], None)
             with self._failing_alone(job):
                 if isinstance(picked, Exception):
                     raise picked
@@ -184,6 +192,8 @@ class GenerationEngine(Engine[Continuation]):
                     self.finish(job, token)
                 else:
                     job.send(token)
+        for job in (job for job in jobs if job.lookup.draft):
+            self._caches.truncate(self._jobs.index(job), job.lookup.settled)
 
     @contextmanager
     def _failing_alone(self, job: Continuation) -> Iterator[None]:
@@ -192,5 +202,5 @@ class GenerationEngine(Engine[Continuation]):
         except SettingError as error:
             self.finish(job, ApiError(400, str(error), param=error.key))
         except (FloatingPointError, ValueError) as error:
-            self._caches.lengths[self._jobs.index(job)] = 0  # Its keys may not be finite.
+            self._caches.truncate(self._jobs.index(job), 0)  # Its keys may not be finite.
             self.fail([job], error)

@@ -22,6 +22,8 @@ class Metrics:
         self.first_token = Histogram("first_token_seconds", "Time to first token.", **timed)
         self.prompt_tokens = Counter("prompt_tokens", "Tokens of accepted requests.", **ours)
         self.generated_tokens = Counter("generated_tokens", "Tokens of replies.", **ours)
+        self.drafted_tokens = Counter("drafted_tokens", "Guessed by prompt lookup.", **ours)
+        self.accepted_tokens = Counter("accepted_tokens", "Drafted, and right.", **ours)
         Gauge("running", "Batch slots in use.", **ours).set_function(lambda: len(engine.running))
         Gauge("waiting", "The queue's length.", **ours).set_function(lambda: len(engine.waiting))
 

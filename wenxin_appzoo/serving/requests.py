@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from wenxin_appzoo.common.errors import did_you_mean
-from wenxin_appzoo.inference.generation.options import Generation
+from wenxin_appzoo.inference.generation.options import MAX_DRAFT, Generation
 from wenxin_appzoo.serving.errors import ApiError
 
 MAX_MESSAGES = 512
@@ -67,6 +67,7 @@ class GenerationBody(Body):
     response_format: dict[str, Any] | None = None
     stop: Annotated[list[Stop], Field(max_length=16)] | Stop | None = None
     seed: int | None = None
+    prompt_lookup_num_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT)] | None = None
     n: Count = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

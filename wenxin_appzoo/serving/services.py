@@ -110,18 +110,21 @@ class GenerationService(Service):
         kind = ChatAnswer if isinstance(body, ChatBody) else Answer
         answer = kind(str(body.model), choices, body.n)
         self.metrics.prompt_tokens.inc(answer.prompt_tokens)
-        tokens = self._tokens(exchange, len(choices))
+        tokens = self._tokens(exchange, choices)
         if body.stream:
             return answer.chunks(tokens, bool(body.stream_options.include_usage))
         return await answer.whole(tokens)
 
-    async def _tokens(self, exchange: RequestContext, unfinished: int) -> Tokens:
-        first = True
+    async def _tokens(self, exchange: RequestContext, choices: list[Choice]) -> Tokens:
+        first, unfinished = True, len(choices)
         while unfinished:
             index, token = await exchange.result()
             if first:
                 self.metrics.first_token.observe(time.perf_counter() - exchange.arrival)
             self.metrics.generated_tokens.inc()
+            if token.finish_reason:
+                self.metrics.drafted_tokens.inc(choices[index].job.reply.drafted)
+                self.metrics.accepted_tokens.inc(choices[index].job.reply.accepted)
             first, unfinished = False, unfinished - bool(token.finish_reason)
             yield index, token
 

@@ -1,7 +1,7 @@
 """Feeding tokens to a decoder with a KV cache: in the network itself, or in a static graph."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain, compress, zip_longest
+from itertools import accumulate, chain, compress, zip_longest
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,6 +36,8 @@ class Decoding(Protocol):
 
 
 class DecoderRuntime:
+    verifies_drafts = False  # Whether it starts an `EagerDecoding`, as prompt lookup needs.
+
     def vision_inputs(
         self, prompt: Sequence[int], images: Sequence[np.ndarray]
     ) -> VisionInputs | None:
@@ -56,6 +58,8 @@ class DecoderRuntime:
 
 
 class EagerDecoder(DecoderRuntime):
+    verifies_drafts = True
+
     def __init__(self, model: Any) -> None:
         self._model, self.config, self.adapters = model, model.config, MultiLora(model)
 
@@ -111,12 +115,18 @@ class EagerDecoding:
         self._adapter_names.insert(index, adapter)
         return index
 
-    @paddle.no_grad()
     def feed(self, tokens: Sequence[Sequence[int]], every_token: bool = False) -> Tensor:
-        counts = [len(row) for row in tokens]
+        return self.feed_scoring(
+            tokens, [len(it) if every_token else min(len(it), 1) for it in tokens]
+        )
+
+    @paddle.no_grad()
+    def feed_scoring(self, tokens: Sequence[Sequence[int]], scored: Sequence[int]) -> Tensor:
+        """With the logits after so many of each sequence's last tokens."""
+        counts, ids = [len(row) for row in tokens], list(chain(*tokens))
         vision, layout = self._vision(counts), self.caches.extend(counts)
-        ids, ends = list(chain(*tokens)), np.cumsum(list(filter(None, counts)))
-        wanted = np.arange(len(ids)) if every_token else ends - 1
+        spans = zip(accumulate(counts), scored, strict=True)
+        wanted = np.array([place for end, count in spans for place in range(end - count, end)])
         with self._model.autocast(), self._adapters.applied(self._adapter_names, counts):
             hidden = self._model.states(np.array(ids), layout, wanted, vision)
             return self._model.network.logits(hidden).astype("float32")

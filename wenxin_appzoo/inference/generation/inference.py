@@ -47,7 +47,7 @@ class GenerationInference(Inference):
     Options = GenerationInferenceOptions
     runtime: Any
     reader: Any
-    _warned = False
+    _warned: frozenset[str] = frozenset()
 
     def generate(self, prompts: Any, **settings: Any) -> Any:
         """The reply to one prompt, or a list of replies to a list of prompts."""
@@ -70,10 +70,13 @@ class GenerationInference(Inference):
         self, examples: Examples, show_bar: bool = False, options: Generation | None = None
     ) -> list[dict[str, Any]]:
         options = options or self.options.generation
+        replies = self.replies(examples, options, show_bar)
         rows: list[Json] = [
-            {"output": reply.text, "finish_reason": reply.finish_reason}
-            for reply in self.replies(examples, options, show_bar)
+            {"output": it.text, "finish_reason": it.finish_reason} for it in replies
         ]
+        if options.prompt_lookup_num_tokens:
+            for row, reply in zip(rows, replies, strict=True):
+                row |= {"drafted_tokens": reply.drafted, "accepted_tokens": reply.accepted}
         if options.tool_choice != "auto":
             format = CallFormat.of(self._assets_for(options).template) or BARE
             for row, tools in zip(rows, _tools_of(examples), strict=True):
@@ -111,6 +114,10 @@ class GenerationInference(Inference):
             scores_path.unlink(missing_ok=True)  # They were those of the output just replaced.
         if cut := sum(row["finish_reason"] == "length" for row in predictions):
             log.warning(f"{cut} of {len(predictions)} replies were cut at a length limit.")
+        if self.options.generation.prompt_lookup_num_tokens:
+            keys = "drafted_tokens", "accepted_tokens"
+            drafted, accepted = (sum(row.get(key, 0) for row in predictions) for key in keys)
+            log.info(f"Prompt lookup drafted {drafted} tokens, of which {accepted} were accepted.")
         return path
 
     def _encode(self, prompts: list[Any], options: Generation) -> Examples:
@@ -130,15 +137,24 @@ class GenerationInference(Inference):
 
     def _decode(self, batch: Examples, options: Generation) -> Iterator[tuple[int, Reply, str]]:
         filters = options.top_k > 0 or options.top_p < 1 or options.min_p
-        if filters and not options.temperature and not self._warned:
-            log.warning("min_p, top_k and top_p have no effect at temperature 0, which is greedy.")
-            self._warned = True
+        if filters and not options.temperature:
+            self._warn("min_p, top_k and top_p have no effect at temperature 0, which is greedy.")
+        if options.prompt_lookup_num_tokens and not self.runtime.verifies_drafts:
+            self._warn(
+                "prompt_lookup_num_tokens has no effect in a static graph, which gives only its "
+                "last token's logits. Set inference.runtime to eager, without turn_on_trt."
+            )
         limit = min(self.reader.options.config.max_seq_len or self.max_length, self.max_length)
         prompts = [ids.tolist() for ids in batch.each("input_ids")]
         rows = images_of(batch), list(self._constraints(batch, options))
         with explained("while generating", TO_PREDICT):
             pieces = decode(self.runtime, self.assets, prompts, options, limit, *rows)
             yield from in_turns(pieces, self._paddle_device)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            log.warning(message)
+            self._warned |= {message}
 
     def _settings(self, settings: dict[str, Any]) -> Generation:
         if isinstance(settings.get("stop"), str):

@@ -3,16 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
+from typing import cast
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.data.assets import Assets
-from wenxin_appzoo.inference.generation.batch_sampling import pick_tokens
 from wenxin_appzoo.inference.generation.constraint import Constraint
-from wenxin_appzoo.inference.generation.decoding import DecoderRuntime
+from wenxin_appzoo.inference.generation.decoding import DecoderRuntime, EagerDecoding
 from wenxin_appzoo.inference.generation.options import Generation
+from wenxin_appzoo.inference.generation.prompt_lookup import (
+    PromptLookup,
+    draft_tokens,
+    pick_verified,
+)
 from wenxin_appzoo.inference.generation.reply import Reply
 from wenxin_appzoo.inference.generation.sampling import Sampler
 
@@ -50,17 +56,32 @@ def decode(
     replies = [
         Reply(assets.tokenizer, options, (), assets.end_ids, limit - len(ids)) for ids in prompts
     ]
-    running = list(range(len(prompts)))
+    most = options.prompt_lookup_num_tokens if runtime.verifies_drafts else 0
+    lookups = [PromptLookup(ids, reply, most) for ids, reply in zip(prompts, replies, strict=True)]
+    running = list(range(len(prompts)))  # It, `samplers` and `lookups` have an entry for each row.
+
+    def goes_on(row: int) -> bool:
+        return not replies[running[row]].finish_reason
+
     while True:
-        picked = pick_tokens([samplers[index] for index in running], logits)
-        for index, token in zip(running, picked, strict=True):
+        for row, _, token in pick_verified(samplers, lookups, logits, goes_on):
             if isinstance(token, Exception):
                 raise token
+            index = running[row]
             yield index, replies[index], replies[index].add(token)
-        rows = [row for row, index in enumerate(running) if not replies[index].finish_reason]
-        if not rows:
+        if not (rows := list(filter(goes_on, range(len(running))))):
             return
         if len(rows) < len(running):
             decoding.keep(rows)
-        running = [running[row] for row in rows]
-        logits = decoding.feed([replies[index].tokens[-1:] for index in running])
+            running, samplers = [running[row] for row in rows], [samplers[row] for row in rows]
+            lookups = [lookups[row] for row in rows]
+        if most:
+            logits = _feed_drafts(cast(EagerDecoding, decoding), lookups)
+        else:
+            logits = decoding.feed([replies[index].tokens[-1:] for index in running])
+
+
+def _feed_drafts(decoding: EagerDecoding, lookups: Sequence[PromptLookup]) -> Tensor:
+    for row, lookup in enumerate(lookups):
+        decoding.caches.truncate(row, lookup.settled)
+    return decoding.feed(draft_tokens(lookups), every_token=True)

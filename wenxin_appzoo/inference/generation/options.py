@@ -7,6 +7,8 @@ from typing import Any
 from wenxin_appzoo.common.config.options import option
 from wenxin_appzoo.common.errors import UserError
 
+MAX_DRAFT = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
@@ -62,6 +64,13 @@ class Generation:
     )
     seed: int | None = option(
         None, "Makes sampling repeatable for a prompt, in any batch. Unset: it varies.", minimum=0
+    )
+    prompt_lookup_num_tokens: int | None = option(
+        None,
+        "Speculative decoding: draft up to this many tokens from the prompt and the reply so far. "
+        "The same reply comes sooner where it copies. Try 10. Unset or 0: off.",
+        minimum=0,
+        maximum=MAX_DRAFT,
     )
 
 

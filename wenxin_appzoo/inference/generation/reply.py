@@ -32,12 +32,18 @@ class Reply:
         self._chunks: list[str] = []
         self._held = ""  # Text that may turn out to begin a stop string.
         self.tokens: list[int] = []
+        self.drafted = self.accepted = 0  # Tokens of prompt lookup.
         self.finish_reason: Literal["stop", "length"] | None = None if room > 0 else "length"
 
     @property
     def text(self) -> str:
         """All that `add` has returned."""
         return "".join(self._chunks)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may get."""
+        return self._limit - len(self.tokens)
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that no later token can change."""
