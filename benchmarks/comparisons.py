@@ -68,10 +68,8 @@ def _prediction() -> list[Line]:
         run, tune = ([HERE / script, job, precision] for job in ("run", "tune"))
         return Side(name, run, ["predict"], setup=[[HERE / "onnx_files.py"]], tuning=tune)
 
-    calibrated = "--method", "int8", "--calibration-data", "classify.tsv", "--to", "int8"
-    int8 = ours(
-        "predict, int8", "auto", "int8", then=wenxin("quantize", "output/predict", *calibrated)
-    )
+    to_int8 = wenxin("quantize", "output/predict", "--method=int8", "--to=int8")
+    int8 = ours("predict, int8", "auto", "int8", then=to_int8)
     bf16 = replace(ours("predict, bf16", "auto", "output/predict", "bf16"), missing=NO_BF16)
     onnx = peer("onnxruntime", "peer_onnx.py", "fp32")
     return [
@@ -121,6 +119,14 @@ def _context(case: str, name: str) -> Line:
     return Line(ours, _llama(name, [case], "f16", "bf16"), "tokens/s")
 
 
+def _lookup(task: str) -> Line:
+    on, off = (
+        Side(f"{task}, {label} prompt lookup", [HERE / "ours.py", "lookup", task, tokens], [])
+        for label, tokens in (("with", "10"), ("without", "0"))
+    )
+    return Line(on, off, "tokens/s", same_text=True)
+
+
 WORKLOADS = {
     "classify": _training("classify"),
     "sft": _training("sft"),
@@ -131,6 +137,7 @@ WORKLOADS = {
         _context("prefill", f"a prompt of {LONG_PROMPT:,} tokens"),
         _context("decode", f"decoding after {LONG_CONTEXT:,} tokens"),
     ],
+    "lookup": [_lookup("rewriting"), _lookup("story")],
     "memory": [_checkpointing(workload) for workload in ("classify", "sft", "dpo")],
     "grpo": [_trainers("grpo")],
     "embed": _embedding("embed", [HERE / "ours.py", "embed"], ["encode"], "rows/s"),

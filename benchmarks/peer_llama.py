@@ -21,7 +21,7 @@ from wenxin_appzoo.common.runtime import default_threads
 def tokens(case: str, part: int = 1) -> str:
     """The case, or 1 / `part` of its reply and context. A reply's first token is the prompt's."""
     return {
-        "generate": f"-p 0 -n 0 -pg {prompt_tokens(PROMPTS[0]) // part},{NEW_TOKENS // part - 1}",
+        "generate": f"-p 0 -n 0 -pg {prompt_tokens(PROMPTS[0])},{NEW_TOKENS // part - 1}",
         "prefill": f"-p {LONG_PROMPT} -n 0",
         "decode": f"-p 0 -n {DECODED // part} -d {LONG_CONTEXT // part}",
     }[case]

@@ -27,6 +27,17 @@ PROMPTS = [
     "Plan a five-day trip to Japan, day by day.",
     "Write a long letter to a friend about moving abroad.",
 ]
+LOOKUP_PROMPTS = {
+    "rewriting": "Correct the spelling mistakes in this text.\n\n"
+    "The town libary was built in 1902, and it has been the center of local life ever sinse. Every "
+    "morning, peple gather on the steps to wait for the doors to open. Children come after scool "
+    "to do their homework, and older residents read the newspapers by the large windows. Last "
+    "winter, a storm damaged the roof, and the bilding had to close for three months. Volunteers "
+    "carried thousands of books to a nearby church, where they were kept dry untill the repairs "
+    "were finished. When it finaly opened again in the spring, the mayor gave a short speach and "
+    "thanked everyone who had helped.",
+    "story": PROMPTS[0],
+}
 
 
 def reviews() -> list[str]:

@@ -216,6 +216,25 @@ def test_cached_prefixes_and_mixed_adapters_score_as_on_the_cpu(here, network, p
     np.testing.assert_allclose(found[1], expected, atol=6 * TOLERANCES[precision])
 
 
+def test_prompt_lookup_with_mixed_adapters_scores_as_the_cpu_does_without(here, precision):
+    write_language_tasks(here, write_experts(here / "base", NETWORKS["gemma"] | {"head_dim": 8}))
+    train_adapter("a", "model.lora.rank=4")
+    # The bias keeps a near tie from choosing another token. The prompts mislead some drafts.
+    forced = {"max_new_tokens": 12, "logit_bias": {"70": 100}}
+    prompts = [([70] * 6 + [9, 8, 7], "a"), ([5, 70, 70, 70, 70, 70, 3, 4], None), ([8], "a")]
+
+    def served(model, **lookup):
+        engine = GenerationEngine(with_adapters(model, "base", "a").runtime, Limits())
+        jobs = [submit(engine, model, *prompt, **forced, **lookup) for prompt in prompts]
+        finish(engine)
+        return [job.reply for job, _ in jobs], [scores_of(sent) for _, sent in jobs]
+
+    replies, found = served(load("base", precision), prompt_lookup_num_tokens=4)
+    assert 0 < sum(it.accepted for it in replies) < sum(it.drafted for it in replies)
+    expected = served(load("base", place="cpu"))[1]
+    np.testing.assert_allclose(found, expected, atol=6 * TOLERANCES[precision])
+
+
 def test_a_reply_under_a_schema_joins_free_ones(trained):
     model, schema = load(trained), {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
     assert model.generate("sky", response_format=schema).strip() == "7"

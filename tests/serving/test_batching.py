@@ -56,6 +56,28 @@ def test_no_bit_of_a_reply_depends_on_the_batch_the_chunks_or_the_cache(model):
     assert [job.cached_tokens for job, _ in among] == [len(prompt) - 1 for prompt in prompts]
 
 
+def test_prompt_lookup_changes_no_token_and_leaves_no_draft_in_the_cache(model):
+    def served(lookup):
+        engine = engine_of(model, max_prefill_tokens=70, max_num_seqs=3)
+        settings = {"logit_bias": {"70": 100, "71": 100}, "temperature": 0.8, "max_new_tokens": 40}
+        settings |= {"prompt_lookup_num_tokens": lookup, "stop": ["eeeeeeeee", "fffffffff"]}
+        prompts, found = [TEXT[:9], TEXT[:9], TEXT[:290], [70, 71] * 9, TEXT[5:150]], []
+        for _ in range(2):  # The second turn reads the first's reply from the prefix cache.
+            jobs = [submit(engine, model, p, seed=n, **settings) for n, p in enumerate(prompts)]
+            finish(engine)
+            found, prompts = found + jobs, [job.prompt + job.reply.tokens + [9] for job, _ in jobs]
+        return found
+
+    drafting = served(5)
+    for (job, found), (plain, expected) in zip(drafting, served(0), strict=True):
+        assert job.reply.tokens == plain.reply.tokens and not plain.reply.drafted
+        np.testing.assert_allclose(scores_of(found), scores_of(expected), atol=1e-4)
+        assert found == expected or not native.library
+    assert all(job.cached_tokens == len(job.prompt) - 2 for job, _ in drafting[5:])
+    counts = np.sum([(job.reply.accepted, job.reply.drafted) for job, _ in drafting], axis=0)
+    assert 0 < counts[0] < counts[1]
+
+
 def test_a_short_request_takes_no_more_steps_behind_a_long_prompt(model, fed):
     engine = engine_of(model)
     long, _ = submit(engine, model, TEXT)
@@ -158,3 +180,18 @@ def test_without_a_cache_requests_share_nothing(decoder):
     with started("serve", decoder, "--prefix-cache-mb", 0) as server, server.client() as client:
         assert [cached(client, ask("coal")).tokens for _ in range(2)] == [0, 0]
         assert server.metric("wenxin_prefix_cache_bytes") == 0
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_request_asks_for_prompt_lookup_and_learns_what_was_accepted(server):
+    asked = {"model": "default", "prompt": "aab", "n": 2, "seed": 0, "logprobs": 1}
+    asked |= {"logit_bias": {"66": 100, "67": 100}, "max_tokens": 40}
+    with server.client() as client:
+        plain = client.completions.create(**asked)
+        found = client.completions.create(**asked, extra_body={"prompt_lookup_num_tokens": 4})
+    assert [it.text for it in found.choices] == [it.text for it in plain.choices]
+    assert found.usage.completion_tokens == 80
+    details = found.usage.completion_tokens_details
+    accepted, rejected = details.accepted_prediction_tokens, details.rejected_prediction_tokens
+    assert 0 < accepted == server.metric("wenxin_accepted_tokens_total")
+    assert accepted + rejected == server.metric("wenxin_drafted_tokens_total")

@@ -7,7 +7,7 @@ only how many tokens a step gives, and never which: sampling even uses the same 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 
 import paddle
 from paddle import Tensor
@@ -53,12 +53,13 @@ class PromptLookup:
             self._follow(token)
         if not self._matches:
             return []
-        count = min(self._most, self.reply.room - 1, len(self._text) - self._source)
+        count = min(self._most, self.reply.room - 1)
         rates = (self._rates[self._kind(ahead)] for ahead in range(count))
         return list(accumulate(rates, float.__mul__))
 
     def propose(self, count: int) -> list[int]:
-        self.draft = self._text[self._source : self._source + count]
+        # A source that reaches the text's end runs on into its own copy.
+        self.draft = list(islice(cycle(self._text[self._source : self._source + count]), count))
         self.reply.drafted += count
         return self.reply.tokens[-1:] + self.draft
 
