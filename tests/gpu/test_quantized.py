@@ -102,8 +102,10 @@ def test_decoding_takes_no_fp32_copy_and_no_upload(form):
         pass
     with simulator.record() as ran:
         matrix.backward(dy, None)
-    assert ran.peak_memory - idle.peak_memory < 3.2 * values.size
-    assert (ran.launches() <= 7, ran.copies("h2d"), ran.copies("d2h")) == (True, 0, 0)
+    # Each bit below the upper four is looked up on its own, and added.
+    size, launches = {"int5": (5.5, 14), "int6": (5.8, 19)}.get(form, (3.2, 7))
+    assert ran.peak_memory - idle.peak_memory < size * values.size
+    assert (ran.launches() <= launches, ran.copies("h2d"), ran.copies("d2h")) == (True, 0, 0)
 
 
 @pytest.mark.simulated
@@ -175,11 +177,11 @@ def test_without_a_working_kernel_the_weights_are_decoded(here, monkeypatch, met
     assert curve("run") == pytest.approx(curve("cpu"), rel=0.02)
 
 
-@pytest.mark.parametrize("method", ["wint4/8", "nf4", "fp8", "int8"])
+@pytest.mark.parametrize("method", ["wint4/8", "wint4", "nf4", "fp8", "int8"])
 def test_a_quantized_mixture_gives_the_cpus_logits(here, capsys, method):
     set_up(here, SPARSE | {"moe_k": 4})  # With all experts in use, rounding cannot pick others.
-    calibrates = method in ("wint4/8", "fp8")
-    quantize(capsys, "model", method, *["--calibration-data", "sft.jsonl"] * calibrates)
+    flags = ["--calibration-data", "sft.jsonl"] * (method in ("wint4/8", "wint4", "fp8"))
+    quantize(capsys, "model", method, *flags, *["--bits", "5.5"] * (method == "wint4"))
 
     def logits(folder, place):
         decoding = wenxin.load(folder, PADDLE_PLACE_TYPE=place, dtype="fp32").runtime.start([20])
@@ -190,4 +192,4 @@ def test_a_quantized_mixture_gives_the_cpus_logits(here, capsys, method):
     floats, expected = logits("model", "cpu"), logits("small", "cpu")
     error, rounding = (np.linalg.norm(it - expected) for it in (logits("small", DEVICE), floats))
     # The fused kernels give bf16, after which some activations round to another FP8 value.
-    assert error < rounding * {"fp8": 0.75, "wint4/8": 0.25}.get(method, 0.01)
+    assert error < rounding * {"fp8": 0.75, "wint4/8": 0.25, "wint4": 0.25}.get(method, 0.01)

@@ -1,4 +1,4 @@
-"""Products in 8 and 4 bits, against NumPy in double precision and `ml_dtypes`."""
+"""Products in 8 to 4 bits, against NumPy in double precision and `ml_dtypes`."""
 
 import ml_dtypes
 import numpy as np
@@ -24,6 +24,10 @@ SHAPES = [(1, 1, 1), (1, 7, 64), (5, 66, 130), (24, 4, 192), (25, 130, 70), (131
 
 
 def codes_of(kind, *shape):
+    if kind in ("int4", "int5", "int6"):  # Every level, and scales of either sign.
+        top, groups = 2 ** (int(kind[-1]) - 1), -(-shape[-1] // 64)
+        levels = np.random.default_rng(0).integers(-top, top, shape, np.int8)
+        return QuantizedWeight(kind, levels, random(*shape[:-1], groups) / top)
     if kind != "e4m3":
         return QuantizedWeight.nearest(kind, random(*shape))
     levels = np.random.default_rng(0).choice(BYTES, shape).view(np.int8)
@@ -64,16 +68,17 @@ def test_what_is_too_large_becomes_the_largest(kind):
     assert found.tolist() == [[LARGEST[kind], -LARGEST[kind], LARGEST[kind], *ties]]
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4", "nf4"])
+@pytest.mark.parametrize("kind", ["int8", "int6", "int5", "int4", "nf4"])
 def test_rounding_picks_the_nearest_level_and_packing_keeps_it(kind):
+    bits = int(kind[-1])
     rows = random(9, 150)
     rows[3] = 0
     codes = QuantizedWeight.nearest(kind, rows)
     scales = np.repeat(codes.scales, 150 if kind == "int8" else 64, axis=1)[:, :150]
-    levels = {"int8": np.arange(-127, 128), "int4": np.arange(-7, 8), "nf4": table("nf4")[:16]}
-    least = np.abs(rows[..., None] - scales[..., None] * levels[kind]).min(axis=-1)
+    levels = table(kind)[:16] if kind == "nf4" else np.arange(1 - 2 ** (bits - 1), 2 ** (bits - 1))
+    least = np.abs(rows[..., None] - scales[..., None] * levels).min(axis=-1)
     np.testing.assert_allclose(np.abs(codes.values() - rows), least, atol=1e-6)
-    assert codes.packed().nbytes == 9 * (192 if kind == "int8" else 96)
+    assert codes.packed().nbytes == 9 * 192 * bits // 8
     np.testing.assert_array_equal(QuantizedMatrix.of(codes).codes().levels, codes.levels)
 
 
@@ -143,7 +148,7 @@ def test_the_hadamard_transform(block):
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_the_layout_for_a_gpu_is_that_of_paddles_own_rounding(kind):
-    levels = codes_of(kind, 128, 192).levels
+    levels = QuantizedWeight.nearest(kind, random(128, 192)).levels
     weights = paddle.to_tensor(levels.T.astype(np.float16))
     theirs, scales = weight_quantize(
         weights, f"weight_only_{kind}", 80, 64 if kind == "int4" else -1

@@ -41,7 +41,7 @@ def trained(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("method", "share"),
-    [("wint8", 4), ("fp8", 4), ("int8", 4), ("wint4", 7.11), ("nf4", 7.11)],
+    [("wint8", 4), ("fp8", 4), ("int8", 4), ("wint4", 7.53), ("nf4", 7.11)],
 )
 def test_each_method_keeps_the_replies_in_a_share_of_the_bytes(
     here, capsys, trained, method, share
@@ -60,7 +60,8 @@ def test_each_method_keeps_the_replies_in_a_share_of_the_bytes(
         open_tensors(Path("small")),
         open_tensors(wenxin.export("small", "f", "huggingface")),
     )
-    coded = sum(tensors[name].nbytes for name in tensors if name.endswith((".codes", ".scales")))
+    names = (it for it in tensors if ".blocks." in it and it.endswith((".codes", ".scales")))
+    coded = sum(tensors.as_stored()[name].nbytes for name in names)
     whole = sum(floats[name].nbytes for name in floats if name.endswith("_proj.weight"))
     assert whole / coded == pytest.approx(share, rel=0.04)
     assert wenxin.load("f").generate("sky") == "blue"
@@ -91,7 +92,9 @@ def test_gptq_lowers_the_error_of_a_layers_outputs():
     calibrated, plain = solve(rows, seen.T @ seen, "int4"), QuantizedWeight.nearest("int4", rows)
     errors = [np.square(unseen @ (codes.values() - rows).T).mean() for codes in (calibrated, plain)]
     assert errors[0] < 0.4 * errors[1]
-    np.testing.assert_array_equal(solve(rows, np.zeros((200, 200)), "int4").levels, plain.levels)
+    unreached = solve(rows, np.zeros((200, 200)), "int4")  # It still has its scales searched.
+    assert np.square(unreached.values() - rows).sum() < 0.8 * np.square(plain.values() - rows).sum()
+    assert set(np.unique(calibrated.levels)) == set(range(-8, 8))
 
 
 def test_a_loss_above_the_limit_writes_nothing(language_tasks, capsys, decoder):
@@ -130,6 +133,10 @@ def test_a_classifier_in_int8_is_scored_and_predicts(task, capsys):
         (["wint8", "--calibration-data", "sft.jsonl"], "needs no calibration"),
         (["wint8", "--data", "sft.jsonl", "--max-loss", "nan"], "must be a number"),
         (["nf4", "--plain-rounding"], "--plain-rounding is for"),
+        (["nf4", "--bits", "6"], "--bits is for"),
+        (["wint4", "--bits", "6", "--plain-rounding"], "--bits is for"),
+        (["wint4", "--bits", "4", "--data", "sft.jsonl"], "--bits must be"),
+        (["wint4", "--bits", "nan", "--data", "sft.jsonl"], "--bits must be"),
         (["wint8", "--data", "none.txt"], "'none.txt' does not exist"),
         (["fp8", "--data", "pretrain_dev.jsonl"], "too short to both"),
     ],

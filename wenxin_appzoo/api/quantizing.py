@@ -1,6 +1,7 @@
 """Quantizing a trained model, and holding the result to a limit on what it loses."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,8 +12,9 @@ from tqdm import tqdm
 from wenxin_appzoo.api.prediction import find_trained
 from wenxin_appzoo.api.quantizing_data import GPTQ, Request, Rows, read_rows
 from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.files import require_new_folder
+from wenxin_appzoo.common.files import read_json, require_new_folder
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads, set_up_device
 from wenxin_appzoo.common.signals import stoppable
@@ -20,7 +22,10 @@ from wenxin_appzoo.common.threads import turn
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.inference.history import History
+from wenxin_appzoo.kernels.quantized_weight import Kind
+from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.quantization.options import Quantization
+from wenxin_appzoo.quantization.sizes import bits_per_weight, least_bytes, spare_bytes
 
 if TYPE_CHECKING:
     from wenxin_appzoo.models.model import Model
@@ -61,7 +66,9 @@ def quantize(request: Request) -> dict[str, Any]:
     manifest = replace(saved.described, format="quantized", model=settings)
     export_model(model, manifest, Export(request.to, None, History.of(saved), judge=judge))
     size = sum(path.stat().st_size for path in request.to.glob("*.safetensors"))
-    return result | {"megabytes": round(size / 2**20, 1)}
+    held = read_json(request.to / f"{WEIGHTS_FILE}.index.json")["metadata"]["total_size"]
+    bits = round(bits_per_weight(saved.network, held), 3)
+    return result | {"megabytes": round(size / 2**20, 1), "bits_per_weight": bits}
 
 
 def _check(request: Request, saved: SavedModel) -> None:
@@ -89,6 +96,19 @@ def _check(request: Request, saved: SavedModel) -> None:
     if request.calibrates and not (request.data or request.calibration_data):
         other = ", or add --plain-rounding" * (method in GPTQ)
         raise UserError(f"{method} needs text to calibrate on. Name it in --data{other}.")
+    if request.bits is not None:
+        _check_bits(request, request.bits, network)
+
+
+def _check_bits(request: Request, bits: float, network: Network) -> None:
+    if request.method != "wint4" or request.plain_rounding:
+        raise UserError("--bits is for --method wint4, without --plain-rounding.")
+    if not math.isfinite(bits) or spare_bytes(network, bits) < 0:
+        least = math.ceil(100 * bits_per_weight(network, least_bytes(network))) / 100
+        raise UserError(
+            f"--bits must be {least:g} or more, which this model has in wint4 with its scales, "
+            "embedding and head. Raise it, or drop it."
+        )
 
 
 def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) -> "Model":
@@ -102,7 +122,7 @@ def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) 
         options = replace(options, hadamard_block_size=1)
     if request.calibrates and request.method in GPTQ:
         model = load_trained(saved, assets, quantization=None, dtype="fp32")
-        blocks = calibrate(model, rows.calibration, options)
+        blocks = calibrate(model, rows.calibration, _kinds(request, model, rows, options))
         for _ in tqdm(blocks, total=len(model.network.blocks), unit="block", disable=None):
             pass
         model.options = replace(model.options, quantization=options)
@@ -117,6 +137,19 @@ def _quantized(request: Request, saved: SavedModel, assets: Assets, rows: Rows) 
                     model.calibrate(batch)
             model.ranges.settle(step=0)
     return model
+
+
+def _kinds(request: Request, model: "Model", rows: Rows, options: Quantization) -> dict[str, Kind]:
+    from wenxin_appzoo.quantization.budget import choose_kinds
+    from wenxin_appzoo.quantization.layers import linear_layers
+
+    if request.bits is None:
+        layers = linear_layers(model.network)
+        return {name: options.kind_for(experts=bool(it.spec.experts)) for name, it in layers}
+    kinds = choose_kinds(model, rows.calibration, request.bits)
+    counts = sorted(Counter(kinds.values()).items())
+    log.info(f"The blocks' matrices: {', '.join(f'{n} in {kind}' for kind, n in counts)}.")
+    return kinds
 
 
 def _scorer(
@@ -146,7 +179,7 @@ def _require_small_loss(result: dict[str, Any], request: Request, maximized: boo
     if not loss <= limit:
         raise UserError(
             f"Under {request.method}, {said}; {limit:g} is allowed. Nothing was written. Use more "
-            "bits, or raise --max-loss."
+            f"bits{' (--bits)' * (request.method == 'wint4')}, or raise --max-loss."
         )
     log.info(f"The {said}.")
     return loss

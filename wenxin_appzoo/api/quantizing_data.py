@@ -36,6 +36,7 @@ class Request:
     max_seq_len: int = 1024
     max_loss: float | None = None
     plain_rounding: bool = False
+    bits: float | None = None
 
     @property
     def calibrates(self) -> bool:

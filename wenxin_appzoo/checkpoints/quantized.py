@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from wenxin_appzoo.checkpoints.formats import open_tensors
+from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
 from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels.quantized_weight import (
     KINDS,
     QuantizedWeight,
     hadamard_matrix,
+    row_chunks,
     row_sizes,
 )
 
-Described = Mapping[str, Mapping[str, Any]]  # For each layer its `kind`, `inputs` and `block`.
+# For each layer its `kind` and `inputs`; and its `block`, or for an embedding or head `token_axis`.
+Described = Mapping[str, Mapping[str, Any]]
 
 
 def as_tensors(layer: str, codes: QuantizedWeight) -> Iterator[tuple[str, np.ndarray]]:
     yield f"{layer}.codes", codes.packed()
-    yield f"{layer}.scales", codes.scales
+    narrow = codes.scales.astype(BFLOAT16)
+    yield f"{layer}.scales", narrow if (narrow == codes.scales).all() else codes.scales
 
 
 def unmixed_weight(codes: QuantizedWeight, block: int) -> np.ndarray:
@@ -54,4 +58,10 @@ class QuantizedFiles:
         return LazyTensors(self._folder, {**loaders, **weights})
 
     def _weight(self, layer: str) -> np.ndarray:
-        return unmixed_weight(self.codes(layer), self._layers[layer]["block"])
+        codes, described = self.codes(layer), self._layers[layer]
+        if "token_axis" not in described:
+            return unmixed_weight(codes, described["block"])
+        table = np.empty(codes.levels.shape, BFLOAT16)  # Which is exact: see `binary_scales`.
+        for part in row_chunks(table):
+            table[part] = codes.levels[part] * codes.scales[part]
+        return table.swapaxes(0, described["token_axis"])

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="PATH", help="text, conversations or labeled rows, to score on")
     add("--calibration-data", metavar="PATH", help="default: the start of --data, not then scored")
     add("--plain-rounding", action="store_true", help="wint4 by round-to-nearest (RTN), not GPTQ")
+    budget = "wint4: give sensitive matrices 5, 6 or 8 bits, up to X bits per weight in the file"
+    add("--bits", type=float, metavar="X", help=budget)
     limits = f"{MAX_PER_CENT:g} percent of perplexity, or {MAX_POINTS:g} point of accuracy or F1"
     add("--max-loss", type=float, metavar="X", help=f"default: {limits}")
     for name, use in _SIZES.items():

@@ -24,7 +24,7 @@ from wenxin_appzoo.kernels.quantized_weight import Kind, QuantizedWeight
 _HEADS, _TOKENS = Heads(4, 2, 20), 70
 _STATES, _QKV, _MATRIX = (_TOKENS, 130), (_TOKENS, _HEADS.width), (130, 66)
 _TOLERANCE = 1e-4
-_KINDS: tuple[Kind, ...] = ("int8", "int4", "nf4")
+_KINDS: tuple[Kind, ...] = ("int8", "int6", "int5", "int4", "nf4")
 
 
 def checks() -> Iterator[tuple[str, Callable[[], Verdict]]]:

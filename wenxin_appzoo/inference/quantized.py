@@ -1,6 +1,6 @@
 """Writing a quantized model with its codes as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ from paddle import Tensor
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16, cast
 from wenxin_appzoo.checkpoints.quantized import as_tensors
 from wenxin_appzoo.checkpoints.weights import write_shards
+from wenxin_appzoo.kernels.quantized_weight import QuantizedWeight
 from wenxin_appzoo.models.model import Model
+from wenxin_appzoo.networks.vocabulary import TOKEN_AXES
 from wenxin_appzoo.quantization.layers import linear_layers
 from wenxin_appzoo.quantization.matmuls import FakeQuantLinear
 
@@ -28,11 +30,20 @@ def write_quantized(model: Model, folder: Path, shard_bytes: int) -> dict[str, d
     layers, narrow = dict(linear_layers(model.network)), _vocabulary(model)
     described: dict[str, dict[str, Any]] = {}
 
+    def table(layer: str, values: np.ndarray, axis: int) -> Iterable[tuple[str, np.ndarray]]:
+        if (codes := QuantizedWeight.exactly(values.swapaxes(0, axis))) is None:
+            return [(f"{layer}.weight", values)]
+        described[layer] = {"kind": codes.kind, "inputs": codes.levels.shape[1], "token_axis": axis}
+        return as_tensors(layer, codes)
+
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name, tensor in model.state_dict().items():
             layer = name.removesuffix(".weight")
+            if name in narrow:
+                yield from table(layer, cast(tensor.numpy(), BFLOAT16), TOKEN_AXES[name])
+                continue
             if layer not in layers:
-                yield name, cast(tensor.numpy(), BFLOAT16) if name in narrow else tensor.numpy()
+                yield name, tensor.numpy()
                 continue
             matmul = layers[layer].matmul
             if isinstance(matmul, FakeQuantLinear):

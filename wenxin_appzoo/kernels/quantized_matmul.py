@@ -13,13 +13,18 @@ from wenxin_appzoo.kernels.native import Backward, differentiable, requires_grad
 from wenxin_appzoo.kernels.precision import lowered
 from wenxin_appzoo.kernels.quantized_weight import (
     APART,
+    BITS,
+    GROUP,
     KINDS,
     Kind,
     QuantizedWeight,
     has_nibbles,
+    row_chunks,
     row_sizes,
     table,
 )
+
+_TABLE_PIECE = 2**23  # Weights.
 
 
 class Matrix(Protocol):
@@ -76,15 +81,30 @@ class QuantizedMatrix:
         if chosen is not None:
             packed, scales = taken(packed, chosen), taken(scales, chosen)
         if has_nibbles(self.kind):
-            fours = packed.flatten().astype("int32").scale_(bias=2**15)
-            values = paddle.gather(_fours(self.kind, dtype, paddle.get_device()), fours)
-            if self._apart > 1:
-                values = values.reshape([-1, self._apart, 2]).mT
+            values = self._levels(packed, dtype)
         else:
             values = (packed.view("float8_e4m3fn") if self.kind == "e4m3" else packed).astype(dtype)
         groups = values.reshape([*scales.shape, -1])
         groups.multiply_(scales.astype(dtype).unsqueeze(-1))
         return groups.flatten(-2)[..., : self.inputs]
+
+    def _levels(self, words: Tensor, dtype: Any) -> Tensor:
+        """Of codes below 8 bits, read as int16. Each lookup decodes a whole word."""
+
+        def looked_up(values: Tensor, words: Tensor) -> Tensor:
+            return paddle.gather(values, words.flatten().astype("int32").scale_(bias=2**15))
+
+        planes, device = [], paddle.get_device()
+        if lower := BITS[self.kind] - 4:
+            widths = [GROUP // 4] + [GROUP // 16] * lower
+            words, *planes = words.astype("int32").reshape([-1, sum(widths)]).split(widths, axis=1)
+        levels = looked_up(_fours(self.kind, dtype, device), words)
+        if self._apart > 1:
+            levels = levels.reshape([-1, self._apart, 2]).mT
+        for plane in planes:
+            levels = levels.reshape([-1, 16]).scale_(2)
+            levels.add_(looked_up(_sixteens(dtype, device), plane))
+        return levels
 
     def _product(self, x: Tensor, addend: Tensor | None, groups: Groups, backward: bool) -> Tensor:
         rows, shape = x.shape[0], (self.outputs, self.inputs)
@@ -104,6 +124,30 @@ class QuantizedMatrix:
             *(KINDS.index(self.kind), backward, native.addend_row(addend, rows, self.outputs)),
         )
         return y
+
+
+class CodedTable:
+    """An embedding or a head in int8, for generation on a CPU. It is used as `Panels` is.
+
+    A product with many rows decodes a whole matrix, so a large table is held in pieces.
+    """
+
+    def __init__(self, codes: QuantizedWeight) -> None:
+        parts = row_chunks(codes.levels, _TABLE_PIECE)
+        self._pieces = [QuantizedMatrix.of(codes.outputs(part)) for part in parts]
+        self._levels = [np.from_dlpack(piece.packed) for piece in self._pieces]
+        self._scales, self._inputs = codes.scales, codes.levels.shape[1]
+
+    def product(self, x: Tensor, addend: Tensor | None = None, groups: Groups = None) -> Tensor:
+        y = paddle.concat([piece.forward(x, None, groups) for piece in self._pieces], axis=1)
+        return y if addend is None else y + addend
+
+    def of_outputs(self, indices: np.ndarray) -> np.ndarray:
+        if not ((indices >= 0) & (indices < len(self._scales))).all():
+            raise ValueError(f"An index is not below {len(self._scales)}.")
+        places = zip(*np.divmod(indices, len(self._levels[0])), strict=True)
+        levels = np.stack([self._levels[piece][row, : self._inputs] for piece, row in places])
+        return levels * self._scales[indices]
 
 
 def frozen_linear(x: Tensor, addend: Tensor | None, matrix: Matrix, groups: Groups) -> Tensor:
@@ -130,6 +174,17 @@ def _apart(stored: Tensor) -> int:
 @cache
 def _fours(kind: Kind, dtype: Any, device: str) -> Tensor:
     """The four weights in each pair of bytes, read as an int16, from the least upward."""
-    pairs = np.arange(-(2**15), 2**15).astype(np.int16).view(np.int8)
+    pairs = _every_word().view(np.int8)
     levels = np.stack([(pairs << 4) >> 4, pairs >> 4], axis=-1).reshape(-1, 4)
     return paddle.to_tensor(table(kind)[levels.view(np.uint8)]).astype(dtype)
+
+
+@cache
+def _sixteens(dtype: Any, device: str) -> Tensor:
+    """The bits of each int16, likewise."""
+    bits = np.unpackbits(_every_word().view(np.uint8), bitorder="little")
+    return paddle.to_tensor(bits.reshape(-1, 16).astype(np.float32)).astype(dtype)
+
+
+def _every_word() -> np.ndarray:
+    return np.arange(-(2**15), 2**15).astype(np.int16)

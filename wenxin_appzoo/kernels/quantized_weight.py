@@ -1,15 +1,16 @@
-"""Weight quantization to 8 or 4 bits, and the packing of its bytes. NumPy only."""
+"""Weight quantization to between 8 and 4 bits, and the packing of its bytes. NumPy only."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
 
-Kind = Literal["int8", "e4m3", "int4", "nf4"]
+Kind = Literal["int8", "e4m3", "int4", "nf4", "int5", "int6"]
 KINDS = get_args(Kind)  # In the order of cpu/coded.h.
-GROUP = 64  # Inputs that share a scale, in 4 bits. Paddle's kernels for a GPU take this size.
+GROUP = 64  # Inputs that share a scale, below 8 bits. Paddle's kernels for a GPU take this size.
 APART = GROUP // 2  # The two weights of a byte, in files and for the compiled kernels.
-LARGEST = {"int8": 127.0, "e4m3": 448.0, "int4": 7.0, "nf4": 1.0}
+BITS = {"int8": 8, "e4m3": 8, "int4": 4, "nf4": 4, "int5": 5, "int6": 6}
+LARGEST = {"int8": 127.0, "e4m3": 448.0, "int4": 7.0, "nf4": 1.0, "int5": 15.0, "int6": 31.0}
 # Quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
 NORMAL_FLOATS = np.array(
     [
@@ -22,8 +23,8 @@ NORMAL_FLOATS = np.array(
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """`levels` is `[..., outputs, inputs]` of int8. `scales` has one for each output, or in 4 bits
-    for each of its groups. A first axis is one of experts.
+    """`levels` is `[..., outputs, inputs]` of int8. `scales` has one for each output, or below 8
+    bits for each of its groups. A first axis is one of experts.
     """
 
     kind: Kind
@@ -44,6 +45,19 @@ class QuantizedWeight:
         return cls(kind, levels.astype(np.int8), scales)
 
     @classmethod
+    def exactly(cls, rows: np.ndarray) -> "QuantizedWeight | None":
+        """The matrix in int8 under `binary_scales`, if that loses nothing."""
+        levels, scales = np.empty(rows.shape, np.int8), np.empty((len(rows), 1), np.float32)
+        for part in row_chunks(rows):
+            values = rows[part].astype(np.float32)
+            scales[part] = binary_scales(values)
+            with np.errstate(invalid="ignore"):
+                levels[part] = scaled = values / scales[part]
+            if (levels[part] != scaled).any():
+                return None
+        return cls("int8", levels, scales)
+
+    @classmethod
     def stacked(cls, parts: list["QuantizedWeight"]) -> "QuantizedWeight":
         levels, scales = np.stack([p.levels for p in parts]), np.stack([p.scales for p in parts])
         return cls(parts[0].kind, levels, scales)
@@ -53,17 +67,28 @@ class QuantizedWeight:
         cls, kind: Kind, packed: np.ndarray, scales: np.ndarray, inputs: int, apart: int = APART
     ) -> "QuantizedWeight":
         if has_nibbles(kind):
-            groups = packed.reshape(*packed.shape[:-1], -1, apart)
-            both = np.concatenate([(groups << 4) >> 4, groups >> 4], axis=-1)
-            packed = both.reshape(*packed.shape[:-1], -1)
+            groups = packed.reshape(*scales.shape, -1)
+            pairs = groups[..., : GROUP // 2].reshape(*scales.shape, -1, apart)
+            levels = np.concatenate([(pairs << 4) >> 4, pairs >> 4], axis=-1)
+            levels = levels.reshape(*scales.shape, GROUP)
+            for start in range(GROUP // 2, groups.shape[-1], GROUP // 8):
+                plane = groups[..., start : start + GROUP // 8].view(np.uint8)
+                levels = 2 * levels + np.unpackbits(plane, -1, bitorder="little").view(np.int8)
+            packed = levels.reshape(*packed.shape[:-1], -1)
         return cls(kind, packed[..., :inputs], scales)
 
     def packed(self, apart: int = APART) -> np.ndarray:
-        """Rows of whole groups. In 4 bits, a byte has weight i below weight `i + apart`."""
+        """Rows of whole groups. Below 8 bits, a group starts with its levels' upper four bits,
+        of weight i below weight `i + apart` in a byte. Each lower bit then has 8 bytes.
+        """
         groups, rows = in_groups(self.levels, "int4"), self.levels.shape[:-1]
         if has_nibbles(self.kind):
-            halves = groups.reshape(*rows, -1, 2, apart)
-            groups = (halves[..., 0, :] & 15) | (halves[..., 1, :] << 4)
+            lower = range(BITS[self.kind] - 4)
+            halves = (groups >> len(lower)).reshape(*rows, -1, 2, apart)
+            pairs = (halves[..., 0, :] & 15) | (halves[..., 1, :] << 4)
+            planes = (np.packbits(groups & 1 << bit, -1, "little") for bit in reversed(lower))
+            parts = [pairs.reshape(*rows, -1, GROUP // 2), *(it.view(np.int8) for it in planes)]
+            groups = np.concatenate(parts, axis=-1)
         return np.ascontiguousarray(groups.reshape(*rows, -1))
 
     def values(self) -> np.ndarray:
@@ -71,23 +96,36 @@ class QuantizedWeight:
         values *= spread(self.scales, self.levels.shape[-1])
         return values
 
-    def outputs(self, chosen: np.ndarray) -> "QuantizedWeight":
+    def outputs(self, chosen: np.ndarray | slice) -> "QuantizedWeight":
         return replace(self, levels=self.levels[..., chosen, :], scales=self.scales[..., chosen, :])
 
     def inputs(self, start: int, stop: int) -> "QuantizedWeight":
-        """In 4 bits, these must be whole groups."""
+        """Below 8 bits, these must be whole groups."""
         groups = slice(start // GROUP, stop // GROUP) if has_nibbles(self.kind) else slice(None)
         return replace(self, levels=self.levels[..., start:stop], scales=self.scales[..., groups])
 
 
 def has_nibbles(kind: str) -> bool:
-    return kind in ("int4", "nf4")
+    return BITS[kind] < 8
+
+
+def binary_scales(rows: np.ndarray) -> np.ndarray:
+    """For int8. With a power of two as its scale, each weight is exact in bf16 too."""
+    largest = np.maximum(rows.max(axis=-1, keepdims=True), -rows.min(axis=-1, keepdims=True))
+    fraction, exponent = np.frexp(np.maximum(largest, 1e-30) / np.float32(LARGEST["int8"]))
+    return np.ldexp(np.float32(1), exponent - (fraction == 0.5))
+
+
+def row_chunks(rows: np.ndarray, size: int = 2**18) -> list[slice]:
+    """Of about `size` values each."""
+    count = max(1, size // rows.shape[1])
+    return [slice(start, start + count) for start in range(0, len(rows), count)]
 
 
 def row_sizes(kind: str, inputs: int) -> tuple[int, int]:
     """The bytes of an output's packed codes, and the number of its scales."""
     groups = -(-inputs // GROUP)
-    return (groups * GROUP // 2, groups) if has_nibbles(kind) else (groups * GROUP, 1)
+    return groups * GROUP * BITS[kind] // 8, groups if has_nibbles(kind) else 1
 
 
 def table(kind: Kind) -> np.ndarray:

@@ -28,6 +28,11 @@ def laid_out(levels: np.ndarray, kind: str, arch: int) -> Tensor:
     """Paddle lays out only what it rounds itself. A further group of the largest level makes its
     scales 1, so that it keeps our levels, and is then cut off.
     """
+    if kind == "int4" and (lowest := levels == -8).any():
+        # Its rounding stops at -7, though its kernels read -8. A nibble holds its level plus 8.
+        parts = levels + lowest, lowest.view(np.int8)
+        rest, ones = (laid_out(part, kind, arch).numpy() for part in parts)
+        return paddle.to_tensor(rest - (ones & 0x11))
     (outputs, inputs), together = levels.shape, _INTERLEAVED[kind]
     padded = np.pad(levels.T, [(0, GROUP), (0, 0)], constant_values=LARGEST[kind])
     whole, _ = quant.weight_quantize(
@@ -113,6 +118,9 @@ def _cases(dtype: str, kind: Kind) -> Iterator[Case]:
     random = np.random.default_rng(0)
     rows = random.normal(size=(2, 128, 192)) * random.uniform(0.2, 1, (2, 128, 3)).repeat(GROUP, -1)
     codes = QuantizedWeight.nearest(kind, rows.astype(np.float32))
+    if kind == "int4":  # As GPTQ gives them: with the level -8, and scales of either sign.
+        codes.levels[codes.levels == -7] = -8
+        codes.scales[:, ::3] *= -1
     ours, plain = WeightOnly(codes, capability()), QuantizedMatrix.of(codes)
     for groups in (Grouping(np.array([1, 37])), Grouping(np.array([19, 19]), tile=19)):
         forward = (partial(it.forward, addend=None, groups=groups) for it in (ours, plain))

@@ -45,7 +45,7 @@ class Network(LayerSpec, Registrable):
     kind: ClassVar[str]  # A Model's options ask for one by this name.
     can_generate: ClassVar[bool] = False
     intermediate_output: ClassVar[str | None] = None  # A layer whose output a prediction can save.
-    bf16_params: ClassVar[tuple[str, ...]] = ()  # In a quantized export.
+    bf16_params: ClassVar[tuple[str, ...]] = ()  # In a quantized export; int8 after GPTQ.
     unembedded_tokens: ClassVar[tuple[str, ...]] = ()  # Its tokenizer may list them past the end.
     in_megatron: ClassVar[bool] = False  # Whether Megatron has its block. Not inherited.
     pooler_activation: ClassVar[str] = "tanh"

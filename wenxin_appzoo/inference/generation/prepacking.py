@@ -25,6 +25,8 @@ from wenxin_appzoo.kernels.grouped import Groups
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch
 from wenxin_appzoo.kernels.native import runs_natively
 from wenxin_appzoo.kernels.panels import Panels
+from wenxin_appzoo.kernels.quantized_matmul import CodedTable
+from wenxin_appzoo.kernels.quantized_weight import QuantizedWeight
 from wenxin_appzoo.networks.layers.basic import Embedding, Linear, float_matmul
 from wenxin_appzoo.networks.layers.decoder import Context, Decoder, DecoderBlock
 from wenxin_appzoo.quantization.matmuls import WeightOnlyLinear
@@ -34,7 +36,8 @@ def prepack_weights(network: Decoder) -> None:
     """Afterwards the network can only generate: it cannot be trained or saved."""
     if _can_prepack(network):
         for layer in filter(is_stock, _linear_layers(network)):
-            layer.matmul = _Packed(packed(to_array(layer.weight)))
+            pack = _packed_table if layer is network.head else packed
+            layer.matmul = _Packed(pack(to_array(layer.weight)))
             layer.weight._clear_data()
         _compile(network)
 
@@ -63,6 +66,12 @@ def packed(matrix: np.ndarray) -> Panels:
     if matrix.dtype == np.float32 and is_exact(matrix[:1]) and is_exact(matrix):
         matrix = matrix.astype(BFLOAT16)
     return Panels(matrix)
+
+
+def _packed_table(matrix: np.ndarray) -> Panels | CodedTable:
+    """GPTQ leaves an embedding or a head with values that 8 bits hold exactly."""
+    codes = QuantizedWeight.exactly(matrix.T)
+    return CodedTable(codes) if codes else packed(matrix)
 
 
 def _run(compiled: CompiledBlock, block: DecoderBlock, hidden: Tensor, context: Context) -> Tensor:
@@ -100,7 +109,7 @@ def _merged(layer: Linear) -> np.ndarray | None:
 
 def _compile(network: Decoder) -> None:
     if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
-        network.embeddings["word"] = _PackedEmbedding(packed(to_array(table.weight).T))
+        network.embeddings["word"] = _PackedEmbedding(_packed_table(to_array(table.weight).T))
     for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
         if compiled := _compiled(block):
             block.forward = partial(_run, compiled, block)
@@ -129,14 +138,14 @@ def _compiled(block: nn.Layer) -> CompiledBlock | None:
 
 @dataclass(frozen=True)
 class _Packed:
-    matrix: Panels
+    matrix: Panels | CodedTable
 
     def __call__(self, x: Tensor, weight: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
         return self.matrix.product(x, addend, groups)
 
 
 class _PackedEmbedding(nn.Layer):
-    def __init__(self, table: Panels) -> None:
+    def __init__(self, table: Panels | CodedTable) -> None:
         super().__init__()
         self.table = table
 

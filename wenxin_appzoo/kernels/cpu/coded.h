@@ -1,4 +1,4 @@
-// Weight-only matmul, with weights in 8 or 4 bits. See kernels/quantized_weight.py.
+// Weight-only matmul, with weights in 4 to 8 bits. See kernels/quantized_weight.py.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 
-enum Kind { kInt8, kE4m3, kInt4, kNf4 };
+enum Kind { kInt8, kE4m3, kInt4, kNf4, kInt5, kInt6 };
 constexpr Index kGroup = 64;
 alignas(64) constexpr float kNormalFloats[16] = {
     -1.f,         -0.6961928f, -0.52507305f, -0.39491749f, -0.28444138f, -0.18477343f,
@@ -46,7 +46,9 @@ inline Vec normal_floats(Ints index) {
 template <Kind kind>
 struct Coded {
   static constexpr bool kNibbles = kind >= kInt4;
-  static constexpr Index kBytes = kNibbles ? kGroup / 2 : kGroup;
+  static constexpr Index kPlanes = kind > kNf4 ? kind - kNf4 : 0;  // Bits below the upper four.
+  static constexpr Index kHead = kNibbles ? kGroup / 2 : kGroup;   // A group's bytes before them.
+  static constexpr Index kBytes = kHead + kPlanes * kGroup / 8;
   const int8_t* codes;
   const float* scales;
   Index groups;
@@ -57,14 +59,20 @@ struct Coded {
   float row_scale() const { return kNibbles ? 1 : *scales; }
   // Of the first row, and yet to be multiplied by its scale.
   __attribute__((always_inline)) Vec load(Index group, Index at) const {
-    Ints v = widened(codes + group * kBytes + at % kBytes);
+    Ints v = widened(codes + group * kBytes + at % kHead);
     if constexpr (kind == kInt8) return as_floats(v);
     if constexpr (kind == kE4m3) {
       Ints size = v & 0x7F;
       Vec magnitude = size < 8 ? as_floats(size) * 0x1p-9f : (Vec)((size << 20) + (120 << 23));
       return (Vec)((Bits)magnitude | ((Bits)v & 0x80000000));
     }
-    v = (at < kBytes ? (Ints)((Bits)v << 28) >> 28 : v >> 4);
+    v = (at < kHead ? (Ints)((Bits)v << 28) >> 28 : v >> 4);
+    for (Index plane = 0; plane < kPlanes; plane++) {
+      uint32_t word;
+      std::memcpy(&word, codes + group * kBytes + kHead + plane * 8 + at / 32 * 4, sizeof word);
+      Bits own = (Bits{} + (1u << at % 32)) << lane_numbers();
+      v += v - ((word & own) == own);  // True is -1.
+    }
     return (kind == kNf4 ? normal_floats(v + 8) : as_floats(v)) * scales[group];
   }
 };
@@ -152,6 +160,6 @@ inline void coded_matmul(const float* a, const int8_t* codes, const float* scale
                          const float* addend, float* c, const int64_t* sizes, Index count, Index m,
                          Index n, Index k, Index kind, bool backward, Index addend_row) {
   constexpr std::array kinds{coded_products<kInt8>, coded_products<kE4m3>, coded_products<kInt4>,
-                             coded_products<kNf4>};
+                             coded_products<kNf4>,  coded_products<kInt5>, coded_products<kInt6>};
   kinds[kind](a, codes, scales, {addend, addend_row}, c, sizes ? sizes : &m, count, n, k, backward);
 }
