@@ -21,7 +21,8 @@ def gelu(x: Tensor) -> Tensor:
 def swiglu(gate_and_up: Tensor) -> Tensor:
     if runs_natively(gate_and_up):
         return _gated(gate_and_up, native.library.swiglu)
-    return (_swiglu_fused if SWIGLU.runs_on(gate_and_up) else swiglu_reference)(gate_and_up)
+    is_fused = native.is_eager_on_cpu(gate_and_up) or SWIGLU.runs_on(gate_and_up)
+    return (_swiglu_fused if is_fused else swiglu_reference)(gate_and_up)
 
 
 def _swiglu_fused(gate_and_up: Tensor) -> Tensor:

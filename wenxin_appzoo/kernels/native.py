@@ -45,6 +45,10 @@ def runs_natively(x: Tensor) -> bool:
     )
 
 
+def is_eager_on_cpu(x: Tensor) -> bool:
+    return paddle.in_dynamic_mode() and x.place.is_cpu_place()
+
+
 def empty(*shape: int) -> Tensor:
     return paddle._C_ops.empty(shape, paddle.float32, _CPU)  # A fifth of `paddle.empty`'s time.
 

@@ -45,7 +45,7 @@ class PlainAttention:
                 queries.ravel(),
                 keys.ravel(),
                 np.arange(keys.shape[1]),
-                last[:, None, :, None],
+                last[:, :, None, None],
             )
             self._groups.append([paddle.to_tensor(it, "int32") for it in indices])
             starts[members] = total + queries.shape[1] * np.arange(len(members))
@@ -71,25 +71,25 @@ class PlainAttention:
         dropout: float,
         *qkv: Tensor,
     ) -> Tensor:
-        heads, (blocks, _, count, _) = self._heads, last.shape
+        heads, (blocks, count, _, _) = self._heads, last.shape
         length, share = slots.shape[0], heads.queries // heads.kv_heads
-        # The queries that share a key head become more rows of one matmul.
-        query = paddle.gather(qkv[0], queries).reshape([blocks, count, -1, share, heads.size])
-        query = query.transpose([2, 0, 3, 1, 4]).reshape([-1, blocks, share * count, heads.size])
-        key, value = (
-            paddle.gather(x, keys).reshape([blocks, length, -1, heads.size]).transpose([2, 0, 1, 3])
-            for x in qkv[1:]
-        )
+
+        def by_key_head(x: Tensor, tokens: Tensor) -> Tensor:
+            """The queries that share a key head become more rows of one matmul."""
+            x = paddle.gather(x, tokens).reshape([tokens.shape[0], heads.kv_heads, -1])
+            # On a CPU, a transpose takes ten times as long where an axis is 1, as `blocks` may be.
+            return x.transpose([1, 0, 2]).reshape([heads.kv_heads, blocks, -1, heads.size])
+
+        query, key, value = map(by_key_head, qkv, (queries, keys, keys))
         with paddle.amp.auto_cast(enable=False):  # Scores overflow fp16, and are coarse in bf16.
             distance = last - slots
             hidden = (distance < 0) | (distance >= heads.window) if heads.window else distance < 0
-            bias = (hidden.astype("float32") * -1e30).expand([-1, share, -1, -1])
+            bias = (hidden.astype("float32") * -1e30).expand([-1, -1, share, -1])
             query = query.astype("float32") * heads.score_scale
             scores = paddle.matmul(query, key.astype("float32"), transpose_y=True)
             weights = F.softmax(scores + bias.reshape([blocks, -1, length])).astype(value.dtype)
             mixed = paddle.matmul(F.dropout(weights, dropout) if dropout else weights, value)
-        mixed = mixed.reshape([-1, blocks, share, count, heads.size])
-        return heads.join(mixed.transpose([1, 3, 0, 2, 4]))
+        return heads.join(mixed.reshape([heads.kv_heads, blocks * count, -1]).transpose([1, 0, 2]))
 
 
 def in_blocks(start: int, stop: int) -> Iterator[np.ndarray]:

@@ -57,6 +57,8 @@ def rotate(qkv: Tensor, angles: Angles, heads: Heads) -> Tensor:
 
 def turn_reference(x: Tensor, angles: Angles) -> Tensor:
     (_, heads, size), cos, sin = x.shape, angles.cos, angles.sin
+    if native.is_eager_on_cpu(x):  # Paddle broadcasts along a middle axis an element at a time.
+        cos, sin = cos.tile([1, heads, 1]), sin.tile([1, heads, 1])
     pairs, axis = ([size // 2, 2], 3) if angles.interleaved else ([2, size // 2], 2)
     a, b = paddle.unbind(x.astype("float32").reshape([-1, heads, *pairs]), axis)
     turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis)
