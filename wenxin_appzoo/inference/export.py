@@ -29,6 +29,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import default_threads
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import image_refs_of
+from wenxin_appzoo.inference import onednn
 from wenxin_appzoo.inference.formats import FORMATS
 from wenxin_appzoo.inference.graph import write_graph, write_onnx
 from wenxin_appzoo.inference.history import History
@@ -126,6 +127,8 @@ def export_loadable(model: Model, manifest: Manifest, request: Request) -> None:
         facts = [f"It {matches}", *warnings]
         if holds_tensors:
             facts.insert(0, f"Its weights are {dtype}.")
+        if format == "paddle":
+            facts.append(onednn.ADVICE)
         write_card(folder, request.name, trained, request.history, facts)
     log.info(f"Exported {target}; it {matches}")
     for warning in warnings:

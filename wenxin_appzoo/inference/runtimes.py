@@ -1,6 +1,7 @@
 """Turning a batch into outputs: in the network itself, Paddle Inference or onnxruntime."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from wenxin_appzoo.common.registry import MODELS
 from wenxin_appzoo.common.runtime import paddle_flag
 from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.inference import onednn
 from wenxin_appzoo.inference.compiling import compile_blocks
 from wenxin_appzoo.inference.generation.decoding import EagerDecoder, GraphDecoder
 from wenxin_appzoo.inference.generation.prepacking import prepack_weights
@@ -50,10 +52,12 @@ def start_runtime(
         log.info("Running the static graph in Paddle Inference. Attention: plain, in fp32.")
         # These name a damaged file, on which Paddle Inference would crash.
         saved.tensors()
-        read_json(saved.folder / f"{GRAPH_PREFIX}.json")
+        graph = read_json(saved.folder / f"{GRAPH_PREFIX}.json")
+        if paddle.get_device() == "cpu":
+            return _cpu_graph_runtime(graph, saved, assets, threads), TOLERANCES["fp32"]
+        runtime = graph_runtime(saved.folder / GRAPH_PREFIX, saved, assets, threads)
         # On an accelerator, its passes may put approximations in place of our operations.
-        tolerance = TOLERANCES["fp32" if paddle.get_device() == "cpu" else "tf32"]
-        return graph_runtime(saved.folder / GRAPH_PREFIX, saved, assets, threads), tolerance
+        return runtime, TOLERANCES["tf32"]
     if saved.described.format == "onnx":
         log.info("Running the static graph in onnxruntime. Attention: plain, in fp32.")
         runtime = _onnx_runtime(saved.folder / ONNX_FILE, assets.tokenizer.pad_id, threads)
@@ -112,10 +116,14 @@ def eager_runtime(model: Model) -> Runtime:
     return run
 
 
-def graph_runtime(prefix: Path, saved: SavedModel, assets: Assets, threads: int) -> Runtime:
+def graph_runtime(
+    prefix: Path, saved: SavedModel, assets: Assets, threads: int, with_onednn: bool = False
+) -> Runtime:
     """Paddle Inference, on Paddle's current device."""
     config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
     _configure_device(config, paddle.get_device(), threads)
+    if with_onednn:
+        onednn.configure(config)
     config.disable_glog_info()
     predictor = paddle.inference.create_predictor(config)
     if saved.generates:
@@ -137,6 +145,18 @@ def import_onnx_tool(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise UserError(missing_for_onnx(error.name)) from None
+
+
+def _cpu_graph_runtime(graph: Any, saved: SavedModel, assets: Assets, threads: int) -> Runtime:
+    start = partial(graph_runtime, saved.folder / GRAPH_PREFIX, saved, assets, threads)
+    if not (reason := onednn.obstacle(saved, graph)):
+        runtime = start(with_onednn=True)
+        if not (reason := onednn.fault(saved, runtime)):
+            log.info("oneDNN is on.")
+            return onednn.in_small_batches(runtime, threads)
+        del runtime  # Before the weights are read again.
+    log.info(f"oneDNN is off: {reason}.")
+    return start()
 
 
 def _without_padding(outputs: np.ndarray, inputs: dict[str, np.ndarray]) -> np.ndarray:
@@ -162,7 +182,7 @@ def _configure_device(config: Any, device: str, threads: int) -> None:
         config.enable_custom_device(kind, int(index))
     else:
         config.disable_gpu()
-        config.disable_onednn()  # It computes some graphs wrongly, without a word.
+        config.disable_onednn()  # As Paddle sets it up, it computes some graphs wrongly.
         config.set_cpu_math_library_num_threads(threads)
 
 
