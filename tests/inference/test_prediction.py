@@ -214,7 +214,7 @@ class TestAroundTensorrt:
             fake.calls.append(config)
             for suffix in (".json", ".pdiparams"):
                 data = Path(prefix + suffix).read_bytes()
-                data = data[:-64] + bytes(64) if fake.lossy and suffix != ".json" else data
+                data = data.replace(b'"1.tanh"', b'"1.cos"') if fake.lossy else data
                 Path(config["save_model_dir"] + suffix).write_bytes(data)
 
         modes = SimpleNamespace(FP16="fp16")
