@@ -1,5 +1,6 @@
-"""python held_memory.py [METHOD] prints the resident MB that SmolLM2's block matrices take, when
-they are quantized as they load.
+"""python held_memory.py [FOLDER] prints the resident MB that a model's block matrices take.
+
+Without a quantized export, that is SmolLM2 in fp32.
 """
 
 import ctypes
@@ -12,7 +13,6 @@ from workloads import SMOLLM
 from wenxin_appzoo import tune_allocator
 from wenxin_appzoo.checkpoints.saved import find_model
 from wenxin_appzoo.common.runtime import set_up_device
-from wenxin_appzoo.quantization.options import Quantization
 
 
 def resident_mb() -> float:
@@ -21,16 +21,16 @@ def resident_mb() -> float:
     return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
 
-def main(method: str | None = None) -> None:
+def main(folder: str = SMOLLM) -> None:
     set_up_device("cpu")
     tune_allocator()
     from wenxin_appzoo.models.loading import load_trained
 
-    saved = find_model(SMOLLM)
-    model = load_trained(saved, saved.assets(), quantization=method and Quantization(type=method))
+    saved = find_model(folder)
+    model = load_trained(saved, saved.assets(), dtype="fp32")
     with_blocks = resident_mb()
     for layer in model.network.blocks.sublayers():
-        vars(layer).pop("linear", None)
+        vars(layer).pop("matmul", None)
         for parameter in layer.parameters():
             parameter._clear_data()
     print(with_blocks - resident_mb())

@@ -1,7 +1,8 @@
 """What quantization costs and gains: python benchmarks/quantization.py DATA FOLDER [PART ...]
 
 The parts are methods, qat, lora, classifier and speed. Some use what `methods` and
-`classifier` left in FOLDER, and the last needs the machine to itself.
+`classifier` left in FOLDER, and the last needs the machine to itself. One of METHODS, or
+Q4_K_M, is a part too, which measures only that.
 """
 
 import json
@@ -9,6 +10,7 @@ import shutil
 import statistics
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,14 @@ from run import python
 from slices import write_slices
 from workloads import CONFIGS, NEW_TOKENS, SMOLLM
 
+CALIBRATED = ["--calibration-data", "web_train.jsonl"]
 METHODS = {
     "wint8": ["--method", "wint8"],
-    "wint4": ["--method", "wint4", "--calibration-data", "web_train.jsonl"],
+    "wint4": ["--method", "wint4", *CALIBRATED],
+    "wint4-mixed": ["--method", "wint4", *CALIBRATED, "--bits", "6.16"],  # Q4_K_M has 6.165.
     "wint4-plain": ["--method", "wint4", "--plain-rounding"],
     "nf4": ["--method", "nf4"],
-    "fp8": ["--method", "fp8", "--calibration-data", "web_train.jsonl"],
+    "fp8": ["--method", "fp8", *CALIBRATED],
 }
 SCORED = ["--data", "web_test.jsonl", "--max-loss", "1000"]
 REPEATS = 3
@@ -34,11 +38,24 @@ def wenxin(folder: Path, *arguments: str | Path) -> dict[str, Any]:
 
 def methods(folder: Path) -> None:
     print("Blocks in float32:", python([HERE / "held_memory.py"], folder).strip(), "MB")
-    for name, flags in METHODS.items():
-        result = wenxin(folder, "quantize", SMOLLM, *flags, *SCORED, "--to", name)
-        if name != "fp8":  # Which would keep its master weights.
-            result["blocks_in_memory"] = float(python([HERE / "held_memory.py", flags[1]], folder))
-        print(name, result, flush=True)
+    for name in METHODS:
+        method(name, folder)
+    q4_k_m(folder)
+
+
+def method(name: str, folder: Path) -> None:
+    result = wenxin(folder, "quantize", SMOLLM, *METHODS[name], *SCORED, "--to", name)
+    if name != "fp8":  # Which would keep its master weights.
+        result["blocks_in_memory"] = float(python([HERE / "held_memory.py", name], folder))
+    print(name, result, flush=True)
+
+
+def q4_k_m(folder: Path) -> None:
+    if not all(map(shutil.which, ("llama-imatrix", "llama-quantize"))):
+        print("Q4_K_M is not measured: it needs llama-imatrix and llama-quantize on PATH.")
+        return
+    result = python([HERE / "peer_q4_k_m.py", CALIBRATED[1], SCORED[1]], folder)
+    print("Q4_K_M", json.loads(result), flush=True)
 
 
 def qat(folder: Path) -> None:
@@ -71,7 +88,7 @@ def speed(folder: Path) -> None:
     generate, predict = [HERE / "ours.py", "generate", "1"], [HERE / "ours.py", "predict", "auto"]
     sides = {
         "float": (NEW_TOKENS, generate),
-        **{name: (NEW_TOKENS, [*generate, name]) for name in ("wint8", "wint4", "nf4", "fp8")},
+        **{name: (NEW_TOKENS, [*generate, name]) for name in METHODS if "plain" not in name},
         "float classifier": (256, [*predict, "output/reviews"]),
         "int8 classifier": (256, [*predict, "int8"]),
     }
@@ -90,6 +107,7 @@ def speed(folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (methods, qat, lora, classifier, speed)}
+    alone = {name: partial(method, name) for name in METHODS} | {"Q4_K_M": q4_k_m}
     write_slices(Path(sys.argv[1]), Path(sys.argv[2]))
     for chosen in sys.argv[3:] or parts:
-        parts[chosen](Path(sys.argv[2]))
+        (parts | alone)[chosen](Path(sys.argv[2]))

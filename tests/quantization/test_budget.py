@@ -49,6 +49,7 @@ def test_a_budget_is_kept_and_buys_accuracy(here, capsys, monkeypatch, config):
     assert errors[1] < errors[0] / 2
     assert {"int5", "int6"} & set(kinds(to).values())
     assert kinds(to)["network.embeddings.word"] == "int8"
+    assert re.search(r"\d+ in int[56]", Path(to, "README.md").read_text())
     assert read(f"{to}/wenxin.json")["format_version"] == 3  # Which a reader of 2 refuses.
     np.testing.assert_allclose(ours, logits(wenxin.export(to, "f", "huggingface")), atol=1e-4)
 

@@ -129,6 +129,7 @@ def export_loadable(model: Model, manifest: Manifest, request: Request) -> None:
             facts.insert(0, f"Its weights are {dtype}.")
         if format == "paddle":
             facts.append(onednn.ADVICE)
+        trained = replace(trained, coded_layers=manifest.coded_layers)
         write_card(folder, request.name, trained, request.history, facts)
     log.info(f"Exported {target}; it {matches}")
     for warning in warnings:

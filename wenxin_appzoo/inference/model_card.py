@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,9 @@ def _on_weights(manifest: Manifest) -> Iterator[str]:
         yield "It is only an adapter, and needs its base."
     elif quantization and manifest.format == "quantized":
         yield f"Its weights are quantized to {quantization['type']}."
+        if len(kinds := Counter(it["kind"] for it in manifest.coded_layers.values())) > 1:
+            counts = ", ".join(f"{count} in {kind}" for kind, count in sorted(kinds.items()))
+            yield f"Its matrices: {counts}."
     elif lora and quantization:
         yield (
             f"The adapter was trained on a base quantized to {quantization['type']} (QLoRA), and "
