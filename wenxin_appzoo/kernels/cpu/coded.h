@@ -42,6 +42,26 @@ inline Vec normal_floats(Ints index) {
 #endif
 }
 
+// Each byte's bits, one to a lane; and then the same, doubled.
+alignas(64) constexpr auto kSpreadBits = [] {
+  std::array<int32_t, 2 * 256 * 8> lanes{};
+  for (int i = 0; i < 2 * 256 * 8; i++) lanes[i] = (i / 8 >> i % 8 & 1) << i / (256 * 8);
+  return lanes;
+}();
+
+// The bits from `at`, shifted left by 0 or 1. A lookup leaves the vector units to the products.
+__attribute__((always_inline)) inline Ints plane_bits(const int8_t* plane, Index at, int shift) {
+  if constexpr (kLanes > 8) {
+    uint16_t word;
+    std::memcpy(&word, plane + at / 8, sizeof word);
+    return (Ints)((Bits{} + word) >> lane_numbers() & 1) << shift;
+  }
+  Ints bits;
+  Index byte = shift * 256 + uint8_t(plane[at / 8]);
+  std::memcpy(&bits, &kSpreadBits[byte * 8 + at % 8], sizeof bits);
+  return bits;
+}
+
 // A matrix with a row for each output. Rows are padded to whole groups.
 template <Kind kind>
 struct Coded {
@@ -67,12 +87,9 @@ struct Coded {
       return (Vec)((Bits)magnitude | ((Bits)v & 0x80000000));
     }
     v = (at < kHead ? (Ints)((Bits)v << 28) >> 28 : v >> 4);
-    for (Index plane = 0; plane < kPlanes; plane++) {
-      uint32_t word;
-      std::memcpy(&word, codes + group * kBytes + kHead + plane * 8 + at / 32 * 4, sizeof word);
-      Bits own = (Bits{} + (1u << at % 32)) << lane_numbers();
-      v += v - ((word & own) == own);  // True is -1.
-    }
+    v *= 1 << kPlanes;
+    for (Index plane = 0; plane < kPlanes; plane++)
+      v += plane_bits(codes + group * kBytes + kHead + plane * 8, at, kPlanes - 1 - plane);
     return (kind == kNf4 ? normal_floats(v + 8) : as_floats(v)) * scales[group];
   }
 };
