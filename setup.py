@@ -14,6 +14,10 @@ BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
     BUILDS["vnni"] = [*BUILDS["avx512"], "-mavx512vnni"]
+    BUILDS["bf16"] = [*BUILDS["vnni"], "-mavx512bf16"]
+    BUILDS["amx"] = [*BUILDS["bf16"], "-mamx-tile", "-mamx-bf16"]
+elif platform.machine() == "aarch64":
+    BUILDS["bf16"] = ["-march=armv8.2-a+bf16"]
 
 
 class BuildApart(build_ext):

@@ -16,6 +16,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.runtime import prepare_environment
 
 prepare_environment()
+os.environ["WENXIN_CPU_BF16"] = "0"  # The same results on any processor. Tests of bf16 set it.
 os.environ["LANGSMITH_TRACING_V2"] = "false"  # LangChain would send its calls away.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

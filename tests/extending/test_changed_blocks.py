@@ -11,7 +11,7 @@ from tests.language import FACTS, write_decoder
 from tests.servers import ask, started
 from tests.support import write
 from wenxin_appzoo.kernels import native
-from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.kernels.block import CompiledBlocks
 
 MODULE = """
 from dataclasses import dataclass
@@ -106,7 +106,7 @@ def test_a_patched_class_is_honored(decoder, expected, monkeypatch):
 @pytest.mark.skipif(native.library is None, reason="needs the compiled kernels")
 def test_an_unchanged_block_is_compiled(own_classes, language_tasks, monkeypatch):
     save("none")
-    calls, call = [], CompiledBlock.__call__
-    monkeypatch.setattr(CompiledBlock, "__call__", lambda *them: calls.append(1) or call(*them))
+    calls, call = [], CompiledBlocks.__call__
+    monkeypatch.setattr(CompiledBlocks, "__call__", lambda *them: calls.append(1) or call(*them))
     replies("run")
     assert calls

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save_file
 
 import wenxin_appzoo as wenxin
 from tests.language import FACTS, write_decoder, write_language_tasks
-from tests.support import read, write
+from tests.stepping import train_adapter
+from tests.support import read, store_as, write
 from wenxin_appzoo.api import infer
 from wenxin_appzoo.api.quantizing import Request, quantize
 from wenxin_appzoo.checkpoints.integrity import accept_changes
@@ -24,7 +25,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.inference import export
 from wenxin_appzoo.inference.generation import decoding, prepacking
 from wenxin_appzoo.kernels import native
-from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.kernels.block import CompiledBlocks
 
 PROMPTS, REPLIES = list(FACTS), list(FACTS.values())
 SAMPLED = {"temperature": 3.0, "top_k": 40, "top_p": 0.95, "max_new_tokens": 12}
@@ -203,6 +204,20 @@ def test_arranging_weights_for_generation_rounds_none(here, exact_in_bf16):
     assert packed.is_bf16 == exact_in_bf16
 
 
+@pytest.mark.skipif(native.library is None, reason="needs the compiled kernels")
+@pytest.mark.parametrize(
+    "lora, apart", [("rank=1", True), ("rank=16", False), ("dora=true", False)]
+)
+def test_a_small_adapter_leaves_its_base_in_bf16(here, lora, apart):
+    write_language_tasks(here, store_as(write_decoder(here / "base"), "bfloat16"))
+    train_adapter("run", f"model.lora.{lora}")
+    rows = Examples.of([{"input_ids": list(range(2, length))} for length in (5, 60)])
+    runtime, merged = (wenxin.load("run", dtype=it).runtime for it in ("auto", "fp32"))
+    assert runtime._model.network.blocks[0].gate_up.matmul.matrix.is_bf16 == apart
+    np.testing.assert_allclose(runtime(rows), merged(rows), atol=2e-5)
+    assert np.abs(runtime(rows) - wenxin.load("base").runtime(rows)).max() > 0.1
+
+
 @pytest.mark.parametrize("stored", ["fp32", "bf16", "wint8", "nf4"])
 def test_a_block_in_one_call_equals_its_layers(here, monkeypatch, stored):
     if native.library is None:
@@ -218,11 +233,11 @@ def test_a_block_in_one_call_equals_its_layers(here, monkeypatch, stored):
         folder = quantize(Request(model=str(folder), method=stored, to=here / "small"))["path"]
     rows = Examples.of([{"input_ids": rng.integers(250, size=n)} for n in (2, 70, 9)])
 
-    calls, call = [], CompiledBlock.__call__
-    monkeypatch.setattr(CompiledBlock, "__call__", lambda *a: calls.append(a) or call(*a))
+    calls, call = [], CompiledBlocks.__call__
+    monkeypatch.setattr(CompiledBlocks, "__call__", lambda *a: calls.append(a) or call(*a))
     at_once = wenxin.load(folder).runtime(rows)
     block, hidden, cos, sin, layout = calls[0]
     with pytest.raises(ValueError):  # The kernel would read past the end.
         call(block, hidden, cos[:1], sin, layout)
-    monkeypatch.setattr(prepacking, "_compiled", lambda _: None)
+    monkeypatch.setattr(prepacking, "compiled_steps", lambda network: network.steps())
     np.testing.assert_array_equal(at_once, wenxin.load(folder).runtime(rows))

@@ -8,10 +8,11 @@ import wenxin_appzoo as wenxin
 from tests.kernels.support import random
 from tests.retrieval import texts, write_embedder
 from tests.support import store_as
+from wenxin_appzoo.api.quantizing import Request, quantize
 from wenxin_appzoo.inference import compiling
 from wenxin_appzoo.kernels import activations, native, norms, rotary
 from wenxin_appzoo.kernels.attention import Packed
-from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.kernels.block import BlockWeights, CompiledBlocks
 from wenxin_appzoo.kernels.causal import SharedPrefix
 from wenxin_appzoo.kernels.heads import Heads
 from wenxin_appzoo.kernels.kv_cache import DecodeBatch, KVCache
@@ -30,7 +31,8 @@ def test_prefill_and_decode_equal_the_plain_block(compiled, monkeypatch, heads, 
     block_norms, hidden, angles = (tensor(24), tensor(24, seed=1)), tensor(30, 24), tensor(30, 1, 5)
     head_norms = (tensor(10), tensor(10, seed=1)) if qk_norm else None
     layers = [(Panels(matrix.T.numpy()), None) for matrix in matrices]
-    block = CompiledBlock(layers, block_norms, 0, heads, False, 1e-3, head_norms=head_norms)
+    weights = BlockWeights(layers, block_norms, 0, heads.window, head_norms)
+    block = CompiledBlocks([weights], heads, False, 1e-3)
     cos, sin, cache = angles.cos(), angles.sin(), KVCache(1, 2, 30, 10)
     found = [
         block(hidden[a:b], cos[a:b], sin[a:b], DecodeBatch([cache], [b - a]))
@@ -48,12 +50,17 @@ def test_prefill_and_decode_equal_the_plain_block(compiled, monkeypatch, heads, 
     np.testing.assert_allclose(paddle.concat(found), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_an_encoders_blocks_equal_the_plain_ones(compiled, tmp_path, monkeypatch, dtype):
-    folder, given = store_as(write_embedder(tmp_path), dtype), [*texts(40), "天" * 18]
+    folder, given = write_embedder(tmp_path / "model"), [*texts(40), "天" * 18]
+    if dtype == "int8":
+        folder = quantize(Request(model=str(folder), method=dtype, to=tmp_path / dtype))["path"]
+    else:
+        store_as(folder, dtype)
+    model = wenxin.load(folder)
     calls, kernel = [], compiled.encoder_block
     monkeypatch.setattr(compiled, "encoder_block", lambda *it: calls.append(kernel(*it)))
-    found = wenxin.load(folder).encode(given)
+    found = model.encode(given)
     assert len(calls) == 3  # For each batch the first block, as the last computes only [CLS].
     monkeypatch.setattr(compiling, "_can_compile", lambda _: False)
     np.testing.assert_allclose(found, wenxin.load(folder).encode(given), atol=1e-6)

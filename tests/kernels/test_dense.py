@@ -23,7 +23,7 @@ SIZES = st.sampled_from([1, 2, 5, 6, 7, 8, 17, 24, 25, 49, 64, 65, 97, 256, 257,
 def test_the_kernels_were_compiled():
     builds = usable_builds()
     assert "portable" in builds, "Install a C++17 compiler, then this package again."
-    assert len(builds) == builds["portable"].widest + 1
+    assert list(builds) == builds["portable"].runnable.split()
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -43,13 +43,15 @@ def test_linear(rows, addend):
     assert_agree(dense.linear, lambda x, w, b=0: paddle.matmul(x, w) + b, *arrays)
 
 
-@pytest.mark.parametrize("addends", [0, 1])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("m, k, n, rank, addends", [(90, 70, 37, 3, 0), (9, 801, 1100, 25, 1)])
 @pytest.mark.usefixtures("compiled")
-def test_adapted_linear(addends):
-    weight = paddle.to_tensor(random(70, 37))
-    arrays = random(90, 70), random(70, 3), random(3, 37), *[random(90, 37)] * addends
+def test_adapted_linear(m, k, n, rank, addends, dtype):
+    held = paddle.to_tensor(random(k, n)).astype(dtype)
+    weight = held.astype("float32")
+    arrays = random(m, k), random(k, rank), random(rank, n), *[random(m, n)] * addends
     assert_agree(
-        lambda x, down, up, addend=None: dense.adapted_linear(x, weight, down, up, addend),
+        lambda x, down, up, addend=None: dense.adapted_linear(x, held, down, up, addend),
         lambda x, down, up, addend=0: x @ weight + x @ down @ up + addend,
         *arrays,
     )
@@ -120,14 +122,22 @@ def test_weights_in_bf16_give_the_same_bits_as_in_fp32(compiled, rows):
     np.testing.assert_array_equal(narrow.numpy(), wide.numpy())
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (531, 100), (1700, 403)])
-def test_panels_give_a_row_the_same_bits_among_any_others_and_in_bf16(compiled, shape):
-    weights = random(*shape).astype(BFLOAT16)
-    x, addend = random(203, shape[0], seed=1), random(203, shape[1], seed=2)
-    narrow, wide = Panels(weights), Panels(weights.astype(np.float32))
+@pytest.mark.parametrize("rank", [0, 19])
+@pytest.mark.parametrize("shape", [(1, 1), (531, 100), (1700, 1403)])
+def test_panels_give_a_row_the_same_bits_among_any_others_and_in_bf16(compiled, shape, rank):
+    weights, lora = (
+        random(*shape).astype(BFLOAT16),
+        (random(shape[0], rank) / 9, random(rank, shape[1])),
+    )
+    x, addend = random(263, shape[0], seed=1), random(263, shape[1], seed=2)
+    narrow, wide = (
+        Panels(it, lora=lora if rank else None) for it in (weights, weights.astype("f"))
+    )
     whole = wide.product(paddle.to_tensor(x), paddle.to_tensor(addend)).numpy()
-    np.testing.assert_allclose(whole, x @ weights.astype(np.float32) + addend, atol=3e-4)
-    for rows in (slice(1), slice(1, 4), slice(5, 12), slice(9, 50)):
+    np.testing.assert_allclose(
+        whole, x @ (weights.astype(float) + lora[0] @ lora[1]) + addend, atol=3e-4
+    )
+    for rows in (slice(1), slice(2), slice(1, 4), slice(5, 12), slice(9, 250)):
         found = narrow.product(paddle.to_tensor(x[rows]), paddle.to_tensor(addend[rows]))
         np.testing.assert_array_equal(found.numpy(), whole[rows])
     np.testing.assert_array_equal(narrow.of_outputs(np.arange(shape[1])), weights.T)

@@ -7,7 +7,7 @@ import pytest
 from paddle.nn.quant import weight_quantize
 
 from tests.kernels.support import random
-from wenxin_appzoo.kernels import rounding, weight_only
+from wenxin_appzoo.kernels import dense, rounding, weight_only
 from wenxin_appzoo.kernels.grouped import Grouping
 from wenxin_appzoo.kernels.quantized_matmul import QuantizedMatrix
 from wenxin_appzoo.kernels.quantized_weight import (
@@ -141,9 +141,7 @@ def test_the_hadamard_transform(block):
     mixed, largest = rounding.hadamard(paddle.to_tensor(x), block)
     assert_close(mixed, x @ np.kron(np.eye(384 // block), matrix))
     assert largest.item() == np.abs(mixed.numpy()).max()
-    np.testing.assert_array_equal(
-        rounding.transposed(paddle.to_tensor(x[:, 1:])).numpy(), x[:, 1:].T
-    )
+    np.testing.assert_array_equal(dense.transposed(paddle.to_tensor(x[:, 1:])).numpy(), x[:, 1:].T)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -52,7 +52,7 @@ from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.common.registry import NETWORKS
 from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.kernels import native
-from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.kernels.block import CompiledBlocks
 from wenxin_appzoo.networks.families import read_network_config
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -145,8 +145,8 @@ def assert_same_greedy_tokens(model, oracle, name):
 
 @on_both_kernels(list(filter(generates, CASES)))
 def test_greedy_tokens_in_the_network(here, name, kernels, monkeypatch):
-    calls, run = [], CompiledBlock.__call__
-    monkeypatch.setattr(CompiledBlock, "__call__", lambda *given: calls.append(1) or run(*given))
+    calls, run = [], CompiledBlocks.__call__
+    monkeypatch.setattr(CompiledBlocks, "__call__", lambda *given: calls.append(1) or run(*given))
     oracle = save_oracle(name)
     assert_same_greedy_tokens(wenxin.load("theirs", runtime="eager"), oracle, name)
     assert calls or not (kernels == "compiled" and name in COMPILED)

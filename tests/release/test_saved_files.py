@@ -41,9 +41,12 @@ def test_checkpoint_predicts_the_same(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_checkpoint_resumes_to_the_same_losses_and_weights(name, tmp_path):
+def test_checkpoint_resumes_to_the_same_losses_and_weights(name, tmp_path, monkeypatch):
+    """Even under `bf16`, which the release took as fp32 on a CPU."""
+    monkeypatch.setenv("WENXIN_CPU_BF16", "1")
     run = shutil.copytree(f"runs/{name}", tmp_path / "run")
-    wenxin.train(f"{name}.json", [f"trainer.output_path={run}"], resume=True)
+    settings = [f"trainer.output_path={run}", "trainer.precision=bf16"]
+    wenxin.train(f"{name}.json", settings, resume=True)
     assert not (run / "previous").exists(), "the run started again"
     assert_holds(history(run), RUNS[name]["resumed"], tolerance(name))
     assert_ends_with_the_release_weights(run, name)

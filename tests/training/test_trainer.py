@@ -302,7 +302,7 @@ def test_a_nan_is_neither_applied_nor_saved(task, here):
 
 
 def test_a_cpu_says_that_it_computes_in_fp32(task, said):
-    train(task, "run", "trainer.precision=bf16")
+    train(task, "run", "trainer.precision=fp16")
     assert "A CPU computes in fp32" in said()
 
 

@@ -10,22 +10,28 @@ from paddle import Tensor, nn
 from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.block import CompiledEncoderBlock
 from wenxin_appzoo.kernels.native import runs_natively
+from wenxin_appzoo.kernels.panels import Panels
+from wenxin_appzoo.kernels.quantized_matmul import QuantizedMatrix
 from wenxin_appzoo.networks.layers.basic import Linear, float_matmul
 from wenxin_appzoo.networks.layers.encoder import EncoderBlock
+from wenxin_appzoo.quantization.matmuls import FakeQuantLinear
 
-_LAYERS = ("qkv", "attention_out", "attention_norm", "up", "down", "output_norm")
+_LINEARS, _NORMS = ("qkv", "attention_out", "up", "down"), ("attention_norm", "output_norm")
+_LAYERS = *_LINEARS, *_NORMS
 
 
-def compile_blocks(network: nn.Layer) -> None:
+def compile_blocks(network: nn.Layer, in_bf16: bool = False) -> None:
     """Afterwards they can only predict, on packed rows."""
     blocks: list[Any] = [layer for layer in network.sublayers() if isinstance(layer, EncoderBlock)]
     for block in filter(_can_compile, blocks):
-        layers = [(getattr(block, name).weight, getattr(block, name).bias) for name in _LAYERS]
-        compiled = CompiledEncoderBlock(layers, block.spec.heads, block.spec.output_norm.epsilon)
+        linears, norms = ([getattr(block, name) for name in names] for names in (_LINEARS, _NORMS))
+        products = [(_matrix(layer, in_bf16), layer.bias) for layer in linears]
+        vectors = [vector for it in norms for vector in (it.weight, it.bias)]
+        settings = block.spec.heads, block.spec.output_norm.epsilon
+        compiled = CompiledEncoderBlock(products, vectors, *settings)
         block.forward = partial(_run, compiled, block.forward)
-        for weight, _ in layers if block is not blocks[-1] else ():  # That may run as before.
-            if weight.ndim == 2:
-                weight._clear_data()
+        for layer in linears if block is not blocks[-1] else ():  # That may run as before.
+            layer.weight._clear_data()
 
 
 def is_stock(layer: nn.Layer, wrappers: type | tuple[()] = ()) -> bool:
@@ -55,8 +61,18 @@ def _can_compile(block: Any) -> bool:
         and norms == {(False, 0, spec.output_norm.epsilon)}
         and all(it.spec == getattr(spec, name) for name, it in zip(_LAYERS, layers, strict=True))
         and all(it.bias is not None and runs_natively(it.bias) for it in layers)
-        and all(it.matmul is float_matmul for it in layers if isinstance(it, Linear))
+        and all(_is_plain(it.matmul) for it in layers if isinstance(it, Linear))
     )
+
+
+def _is_plain(matmul: Any) -> bool:
+    return matmul is float_matmul or (type(matmul) is FakeQuantLinear and matmul.is_dynamic_int8)
+
+
+def _matrix(layer: Linear, in_bf16: bool) -> Panels | QuantizedMatrix:
+    if layer.matmul is float_matmul:
+        return Panels(layer.weight.numpy(), in_bf16)  # NumPy gets the bits of bf16.
+    return layer.matmul.matrix
 
 
 def _run(

@@ -72,7 +72,8 @@ class InferenceOptions(TypedOptions):
     dtype: WeightType = option(
         "auto",
         "How weights are held, and on a GPU the precision of activations and the KV cache. `auto` "
-        "is the type of the model's file. A static graph keeps its own.",
+        "is the type of the model's file. With `bf16`, a CPU that has the instructions also "
+        "multiplies in it. A static graph keeps its own.",
     )
     quantization: Literal["wint8", "wint4", "wint4/8", "nf4"] | None = option(
         None,

@@ -21,14 +21,14 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.inference import onednn
 from wenxin_appzoo.inference.compiling import compile_blocks
 from wenxin_appzoo.inference.generation.decoding import EagerDecoder, GraphDecoder
-from wenxin_appzoo.inference.generation.prepacking import prepack_weights
+from wenxin_appzoo.inference.generation.prepacking import keeps_adapter, prepack_weights
 from wenxin_appzoo.inference.options import missing_for_onnx
 from wenxin_appzoo.inference.probes import TOLERANCES, Runtime, require_intact
 from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.precision import widened
 from wenxin_appzoo.models.loading import load_trained
 from wenxin_appzoo.models.model import Model
-from wenxin_appzoo.models.precision import is_built_in
+from wenxin_appzoo.models.precision import is_built_in, suggest_bf16
 from wenxin_appzoo.quantization.options import Method, Quantization
 
 ONNX_FILE = "model.onnx"
@@ -62,8 +62,10 @@ def start_runtime(
         log.info("Running the static graph in onnxruntime. Attention: plain, in fp32.")
         runtime = _onnx_runtime(saved.folder / ONNX_FILE, assets.tokenizer.pad_id, threads)
         return runtime, TOLERANCES["fp32"]
-    model = load_trained(saved, assets, dtype=dtype)
+    model = load_trained(saved, assets, dtype=dtype, merged=not keeps_adapter(saved, dtype))
     log.info(f"Running on {paddle.get_device()} in {model.compute_precision}.")
+    if paddle.get_device() == "cpu" and dtype != "fp32" and not saved.generates:
+        suggest_bf16(model.compute_precision, "inference.dtype")
     tolerance = tolerance_of(model)
     return model_runtime(model), tolerance
 
@@ -82,9 +84,9 @@ def model_runtime(model: Model) -> Runtime:
     """Afterwards the model cannot be trained or saved."""
     if not model.generates:
         if is_built_in(model):  # A user's Model may switch dropout on, or change a weight.
-            compile_blocks(model.network)
+            compile_blocks(model.network, model.compute_precision == "bf16")
         return eager_runtime(model)
-    prepack_weights(model.network)
+    prepack_weights(model.network, model.compute_precision == "bf16")
     return EagerDecoder(model)
 
 

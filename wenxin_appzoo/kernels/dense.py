@@ -14,6 +14,8 @@ from wenxin_appzoo.kernels.native import (
 )
 from wenxin_appzoo.kernels.precision import lowered
 
+_FEW = 24  # `kFewRows` of cpu/matmul.h.
+
 
 def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
     """`x` is `[tokens, in]` and `weight` is `[in, out]`. `addend` is a bias, or `[tokens, out]`."""
@@ -32,9 +34,13 @@ def alike(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def can_fold_lora(x: Tensor, weight: Tensor) -> bool:
-    """Whether `adapted_linear` pays: a pass over the weight is cheaper than one over the output."""
+    """Whether `adapted_linear` pays: a pass over the weight is cheaper than one over the output.
+
+    In bf16, the sum would round a small adapter away.
+    """
     return (
         runs_natively(x)
+        and not native.IN_BF16.get()
         and x.ndim == 2
         and x.shape[0] > x.shape[1] // 2
         and not requires_grad(weight)
@@ -50,7 +56,7 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 
 def column_sums(x: Tensor) -> Tensor:
-    return _product(paddle.ones([1, x.shape[0]]), x).reshape([-1])
+    return _product(paddle.ones([1, x.shape[0]]), x, exact=True).reshape([-1])
 
 
 @differentiable
@@ -62,7 +68,7 @@ def _linear(x: Tensor, weight: Tensor, addend: Tensor | None) -> tuple[Tensor, B
     def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
         return (
             _product(dy, weight, transpose_b=True) if to_x else None,
-            _product(inputs(), dy, transpose_a=True) if inputs else None,
+            _outer(inputs(), dy) if inputs else None,
             column_sums(dy) if to_bias else dy,
         )
 
@@ -74,27 +80,37 @@ def adapted_linear(
     x: Tensor, weight: Tensor, down: Tensor, up: Tensor, addend: Tensor | None
 ) -> tuple[Tensor, Backward]:
     """`linear` with `weight + down @ up`, where `can_fold_lora` allows. A bias must be frozen."""
-    to_x, inputs = requires_grad(x), save_for_backward(x)
+    to_x, inputs, narrow = requires_grad(x), save_for_backward(x), _product(x, down)
 
     def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
-        x = inputs()
-        return (
-            _product(dy, folded(weight, down, up), transpose_b=True) if to_x else None,
-            None,
-            _product(x, _product(dy, up, transpose_b=True), transpose_a=True),
-            _product(_product(x, down), dy, transpose_a=True),
-            dy,
-        )
+        d_narrow, d_up = _product(dy, up, transpose_b=True), _outer(narrow, dy)
+        dx = _product(dy, weight, transpose_b=True, lora=(down, up)) if to_x else None
+        return dx, None, _outer(inputs(), d_narrow), d_up, dy
 
-    return _product(x, folded(weight, down, up), addend), backward
+    return _product(x, weight, addend, lora=(down, up)), backward
 
 
 def folded(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
     if weight.dtype != paddle.bfloat16:
-        return _product(down, up, weight)
+        return _product(down, up, weight, exact=True)
     wide = native.empty(*weight.shape)
     native.library.widen(weight, wide, int(weight.size))
-    return _product(down, up, wide, out=wide)
+    return _product(down, up, wide, out=wide, exact=True)
+
+
+def _outer(x: Tensor, dy: Tensor) -> Tensor:
+    """A weight's gradient. A product of few rows is much faster than one of few columns."""
+    if dy.shape[1] <= _FEW < x.shape[1]:
+        return transposed(_product(dy, x, transpose_a=True))
+    return _product(x, dy, transpose_a=True)
+
+
+def transposed(weight: Tensor) -> Tensor:
+    if not runs_natively(weight):
+        return weight.T
+    rows = native.empty(*reversed(weight.shape))
+    native.library.transpose(weight, rows, *weight.shape)
+    return rows
 
 
 def _product(
@@ -104,13 +120,20 @@ def _product(
     transpose_a: bool = False,
     transpose_b: bool = False,
     out: Tensor | None = None,
+    exact: bool = False,
+    lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     m, k = reversed(a.shape) if transpose_a else a.shape
     depth, n = reversed(b.shape) if transpose_b else b.shape
-    bf16 = b.dtype == paddle.bfloat16
-    if depth != k or not (bf16 or b.dtype == paddle.float32):
+    b_is_bf16, rank = b.dtype == paddle.bfloat16, lora[0].shape[1] if lora else 0
+    if depth != k or not (b_is_bf16 or b.dtype == paddle.float32):
         raise ValueError(f"Cannot multiply float32 of {[m, k]} by {b.dtype} of {[depth, n]}.")
+    if lora:
+        native.require_shape(lora[0], b.shape[0], rank)
+        native.require_shape(lora[1], rank, b.shape[1])
     c = native.empty(m, n) if out is None else out
-    addend_row = native.addend_row(addend, m, n)
-    native.library.matmul(a, b, addend, c, m, n, k, transpose_a, transpose_b, addend_row, bf16)
+    native.library.matmul(
+        *(a, b, addend, c, m, n, k, transpose_a, transpose_b, native.addend_row(addend, m, n)),
+        *(b_is_bf16, native.IN_BF16.get() and not exact, *(lora or (None, None)), rank),
+    )
     return c

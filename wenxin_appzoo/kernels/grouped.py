@@ -121,7 +121,8 @@ def grouped_outer(a: Tensor, b: Tensor, groups: Grouping, count: int) -> Tensor:
     if runs_natively(a):
         native.require_shape(b, rows, width)
         products = native.empty(count, height, width)
-        native.library.grouped_outer(a, b, products, groups.counts(count, rows), *products.shape)
+        sizes = groups.counts(count, rows), *products.shape
+        native.library.grouped_outer(a, b, products, *sizes, native.IN_BF16.get())
         return products
     if groups.gathers(height, width):
         each = paddle.matmul(groups.tiles(a), groups.tiles(b), transpose_x=True).flatten(1)
@@ -203,5 +204,6 @@ def _products(x: Tensor, weight: Tensor, groups: Grouping, transposed: bool) -> 
         raise ValueError(f"Cannot multiply float32 by {weight.dtype} of {weight.shape}.")
     native.require_shape(x, rows, depth)
     y, counts = native.empty(rows, width), groups.counts(count, rows)
-    native.library.grouped_matmul(x, weight, y, counts, count, depth, width, transposed, bf16)
+    settings = transposed, bf16, native.IN_BF16.get()
+    native.library.grouped_matmul(x, weight, y, counts, count, depth, width, *settings)
     return y

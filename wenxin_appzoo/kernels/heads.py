@@ -68,7 +68,7 @@ def attend_natively(
     def run(dy: Tensor | None, out: Tensor) -> Tensor:
         native.library.attend(
             *(qkv, dy, out, table, rows, parts_in_row, *heads.arguments),
-            *(causal, first_only, dropout, seed),
+            *(causal, first_only, dropout, seed, native.IN_BF16.get()),
         )
         return out
 

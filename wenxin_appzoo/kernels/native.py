@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -22,6 +23,8 @@ Backward = Callable[[Tensor], tuple[Tensor | None, ...]]
 Kernel = Callable[..., tuple[Tensor, Backward]]
 
 library: Any = chosen_build()
+# Whether the kernels round the factors of a product to bf16. A backward pass does as its forward.
+IN_BF16 = ContextVar("in_bf16", default=False)
 _CPU = paddle.CPUPlace()
 _CACHE_LINE = 64
 
@@ -119,6 +122,7 @@ class _Node(PyLayer):
     @staticmethod
     def forward(context: Any, kernel: Kernel, *arguments: Any) -> Tensor:
         output, context.gradients_from = kernel(*arguments)
+        context.variables = copy_context()
         tensors = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
         # Weakly, as what the closure does not name must be free to go.
         context.versions = [(weakref.ref(x), x.inplace_version) for x in tensors.values()]
@@ -130,7 +134,7 @@ class _Node(PyLayer):
         for reference, version in context.versions:
             if (x := reference()) is not None and x.inplace_version != version:
                 raise RuntimeError("An input was modified by an inplace operation after its use.")
-        gradients = context.gradients_from(gradient)
+        gradients = context.variables.run(context.gradients_from, gradient)
         del context.gradients_from  # Paddle would hold the activations until the whole graph goes.
         return tuple(gradients[i] if wanted else None for i, wanted in context.learning.items())
 
@@ -140,7 +144,7 @@ def _say_which(build: Any, threads: int) -> None:
     if build:
         log.info(
             f"CPU kernels: compiled, {build.__name__.rpartition('.')[2]}, {threads} thread(s). "
-            "Attention: compiled, in fp32."
+            "Attention: compiled."
         )
     else:
         log.info(

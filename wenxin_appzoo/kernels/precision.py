@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from wenxin_appzoo.kernels.native import Backward, differentiable
+from wenxin_appzoo.kernels.native import IN_BF16, Backward, differentiable
 
 HALF_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -18,13 +18,25 @@ _copies: dict[tuple[Any, ...], Tensor] | None = None
 
 def autocast(precision: str) -> AbstractContextManager[Any]:
     """LayerNorm takes 16-bit inputs with its fp32 weights, and sums in fp32."""
+    if paddle.get_device() == "cpu":  # Where Paddle's own does nothing.
+        return in_bf16(precision == "bf16")
     if precision == "fp32":
         return paddle.amp.auto_cast(False)
     return paddle.amp.auto_cast(True, {"layer_norm"}, level="O1", dtype=HALF_TYPES[precision])
 
 
+@contextmanager
+def in_bf16(is_on: bool) -> Iterator[None]:
+    """Whether the compiled kernels round the factors of their products."""
+    token = IN_BF16.set(is_on)
+    try:
+        yield
+    finally:
+        IN_BF16.reset(token)
+
+
 def autocast_type() -> Any:
-    """fp32 outside `autocast`."""
+    """fp32 outside `autocast`, and on a CPU."""
     is_on = paddle.is_autocast_enabled()
     return getattr(paddle, paddle.amp.get_autocast_dtype()) if is_on else paddle.float32
 

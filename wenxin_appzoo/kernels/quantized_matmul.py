@@ -122,6 +122,7 @@ class QuantizedMatrix:
         native.library.coded_matmul(
             *(x, self.packed, self.scales, addend, y, sizes, self._count, rows, *shape),
             *(KINDS.index(self.kind), backward, native.addend_row(addend, rows, self.outputs)),
+            native.IN_BF16.get(),
         )
         return y
 

@@ -70,14 +70,6 @@ def rounded(x: Tensor, scale: Scale | None, kind: Kind) -> Tensor:
     return (encoded(x, scale, kind).astype("float32") * scale).astype(x.dtype)
 
 
-def transposed(weight: Tensor) -> Tensor:
-    if not runs_natively(weight):
-        return weight.T
-    rows = native.empty(*reversed(weight.shape))
-    native.library.transpose(weight, rows, *weight.shape)
-    return rows
-
-
 def padded(levels: Tensor) -> Tensor:
     """What `encoded` gave, as `QuantizedMatrix` takes it."""
     levels, missing = levels.view("int8"), -levels.shape[-1] % GROUP

@@ -7,6 +7,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, nn
 
+from wenxin_appzoo.kernels.precision import autocast
 from wenxin_appzoo.models.pooling_options import PoolingOptions
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.networks.layers.basic import Linear
@@ -41,7 +42,7 @@ class Pooling(nn.Layer):
             states, kept = layout.by_row(network.encode(tokens)), layout.mask.astype("float32")
             if not self._prompts:
                 kept = kept * layout.by_row(in_text.astype("float32").unsqueeze(1))[:, :, 0]
-            with paddle.amp.auto_cast(False):
+            with autocast("fp32"):
                 states = states.astype("float32")
                 vectors = paddle.concat([_pooled(it, states, kept) for it in self._modes], axis=1)
         for linear, layer in zip(self.dense, self._layers, strict=True):

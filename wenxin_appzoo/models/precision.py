@@ -10,7 +10,7 @@ from wenxin_appzoo.checkpoints.formats.floats import FLOATS
 from wenxin_appzoo.checkpoints.param_state import Source, set_source, state_of, stored_source_of
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.kernels import native
+from wenxin_appzoo.kernels import cpu_bf16, native
 from wenxin_appzoo.kernels.precision import HALF_TYPES
 from wenxin_appzoo.models.model import Model
 
@@ -19,6 +19,8 @@ def training_precision(
     wanted: str, device: str, earlier: str | None = None, user_code: bool = False
 ) -> str:
     """`auto` goes on in the `earlier` precision of a saved run, as far as this device has it."""
+    if device == "cpu":
+        return _on_cpu(wanted, earlier)
     if wanted == "auto":
         if earlier == "fp32" and device == "gpu":
             log.info("This run was saved in fp32, and stays so. trainer.precision=bf16 is faster.")
@@ -30,11 +32,28 @@ def training_precision(
         return _nearest(
             earlier or ("bf16" if device == "gpu" and not user_code else "fp32"), device
         )
-    if wanted != "fp32" and device == "cpu":
-        log.info(f"A CPU computes in fp32: {wanted} and loss scaling do not apply here.")
-    elif _nearest(wanted, device) != wanted:
+    if _nearest(wanted, device) != wanted:
         raise UserError("This GPU has no bf16. Set trainer.precision to fp16.")
-    return _nearest(wanted, device)
+    return wanted
+
+
+def _on_cpu(wanted: str, earlier: str | None) -> str:
+    if wanted == "fp16":
+        log.info("A CPU computes in fp32: fp16 and loss scaling do not apply here.")
+    if wanted == "bf16" and earlier == "fp32":  # Perhaps under this very config, on another CPU.
+        log.info("This run was saved in fp32, and stays so on a CPU.")
+        return "fp32"
+    if wanted == "bf16" or (wanted, earlier) == ("auto", "bf16"):
+        return _nearest("bf16", "cpu")
+    if wanted != "fp32" and not earlier:
+        suggest_bf16("fp32", "trainer.precision")
+    return "fp32"
+
+
+def suggest_bf16(precision: str, key: str) -> None:
+    """For a CPU."""
+    if precision == "fp32" and not cpu_bf16.obstacle():
+        log.info(f"This CPU can multiply in bf16, which is faster. Set {key} to bf16.")
 
 
 def inference_precision(model: Model, device: str, typical: Source | None = None) -> str:
@@ -59,7 +78,7 @@ def choose_weight_types(model: Model, device: str, to_run: bool) -> None:
     wanted, bf16 = model.weights_dtype, FLOATS["bfloat16"]
     frozen = [it for it in _may_be_half(model).values() if to_run or it.stop_gradient]
     dtypes: tuple[np.dtype, ...] = ()
-    if wanted != "fp32" and model.compute_precision != "fp32":
+    if device != "cpu" and "fp32" not in (wanted, model.compute_precision):
         dtypes = (FLOATS[HALF_TYPES[model.compute_precision]],)
     elif device == "cpu" and native.library:  # Its kernels widen a bf16 matrix as they read it.
         frozen = [it for it in frozen if it.ndim > 1]
@@ -76,7 +95,10 @@ def choose_weight_types(model: Model, device: str, to_run: bool) -> None:
 
 def _nearest(precision: str, device: str) -> str:
     if device == "cpu":
-        return "fp32"
+        if precision == "bf16" and (obstacle := cpu_bf16.obstacle()):
+            log.info(f"This CPU computes in fp32, and not in bf16: {obstacle}.")
+            return "fp32"
+        return "bf16" if precision == "bf16" else "fp32"
     lacks_bf16 = device == "gpu" and not paddle.amp.is_bfloat16_supported()
     return "fp16" if precision == "bf16" and lacks_bf16 else precision
 

@@ -1,5 +1,6 @@
 """Gradient checkpointing: a block's activations are computed again in the backward pass."""
 
+from contextvars import copy_context
 from functools import wraps
 from typing import Any
 
@@ -23,6 +24,7 @@ def _recomputed(block: nn.Layer, forward: Any) -> Any:
             # With frozen embeddings, Paddle would otherwise give this block no gradients at all.
             hidden = hidden.detach()
             hidden.stop_gradient = False
-        return recompute(lambda x: forward(x, *rest), hidden)
+        context = copy_context()  # It has a CPU's precision. Paddle restores only its own.
+        return recompute(lambda x: context.run(forward, x, *rest), hidden)
 
     return run

@@ -53,6 +53,13 @@ class FakeQuantLinear:
         addend = None if addend is None else lowered(addend)
         return _straight_through(lowered(x), weight, addend, self, groups)
 
+    @property
+    def is_dynamic_int8(self) -> bool:
+        """Whether its codes are final, and each token is rounded as it is, by its own scale."""
+        ranges = self._ranges
+        has_range = ranges.live or ranges.watching or self.name in ranges.values
+        return self.stored and self.kind == "int8" and self.block == 1 and not has_range
+
     @paddle.no_grad()
     def refresh(self, weight: Tensor) -> None:
         if self.stored or self._version == self._ranges.version:
@@ -85,7 +92,7 @@ class FakeQuantLinear:
         return largest
 
     def _encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows, largest = rounding.hadamard(rounding.transposed(weight), self.block)
+        rows, largest = rounding.hadamard(dense.transposed(weight), self.block)
         if self.kind == "int8":
             largest = rows.abs().max(axis=1, keepdim=True)
         scales = self._over_ranks(largest, self.kind == "e4m3") / LARGEST[self.kind] + _LEAST_SCALE

@@ -59,7 +59,8 @@ class TrainerOptions(TypedOptions):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto",
         "Mixed precision (AMP). `auto` is bf16 on a GPU that has it, else fp16; fp32 on other "
-        "devices; and on resuming, the run's own. A CPU always computes in fp32.",
+        "devices; and on resuming, the run's own. A CPU takes `bf16` if it has the "
+        "instructions, and else computes in fp32.",
     )
     random_seed: int = option(
         0,

@@ -1,14 +1,13 @@
 """Prepacking a decoder's weights for a CPU, where a token costs the time that they take to read.
 
 They come to lie in the order in which they are read. A matrix whose values are all exact in bf16,
-as those of most published models are, is held so. Arithmetic stays fp32.
+as those of most published models are, is held so. Arithmetic stays fp32, unless bf16 is asked for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,29 +16,40 @@ from paddle import Tensor, nn
 from wenxin_appzoo.adapters.adapter import Adapter
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
 from wenxin_appzoo.checkpoints.param_state import on_host, to_array
-from wenxin_appzoo.common.registry import ADAPTERS
+from wenxin_appzoo.checkpoints.saved import SavedModel
+from wenxin_appzoo.common.registry import ADAPTERS, MODELS
 from wenxin_appzoo.inference.compiling import is_stock
-from wenxin_appzoo.kernels.block import CompiledBlock
+from wenxin_appzoo.inference.generation.compiled_steps import PackedLinear, compiled_steps
+from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.dense import folded
-from wenxin_appzoo.kernels.grouped import Groups
-from wenxin_appzoo.kernels.kv_cache import DecodeBatch
 from wenxin_appzoo.kernels.native import runs_natively
 from wenxin_appzoo.kernels.panels import Panels
 from wenxin_appzoo.kernels.quantized_matmul import CodedTable
 from wenxin_appzoo.kernels.quantized_weight import QuantizedWeight
+from wenxin_appzoo.models.model_options import saved_adapter
 from wenxin_appzoo.networks.layers.basic import Embedding, Linear, float_matmul
-from wenxin_appzoo.networks.layers.decoder import Context, Decoder, DecoderBlock
-from wenxin_appzoo.quantization.matmuls import WeightOnlyLinear
+from wenxin_appzoo.networks.layers.decoder import Decoder
 
 
-def prepack_weights(network: Decoder) -> None:
+def keeps_adapter(saved: SavedModel, dtype: str) -> bool:
+    """Whether to load it unmerged. Merged, a base of bf16 would take twice the time to read."""
+    model = saved.described.model
+    if not (native.library and paddle.get_device() == "cpu" and saved.generates):
+        return False
+    is_plain = model.get("lora") and saved_adapter(saved)[0].adapter_type == "Lora"
+    is_ours = MODELS.is_built_in(model["type"]) and ADAPTERS.is_built_in("Lora")
+    return bool(is_plain and is_ours and dtype == "auto" and not model.get("quantization"))
+
+
+def prepack_weights(network: Decoder, in_bf16: bool = False) -> None:
     """Afterwards the network can only generate: it cannot be trained or saved."""
     if _can_prepack(network):
-        for layer in filter(is_stock, _linear_layers(network)):
+        for layer in _linear_layers(network):
             pack = _packed_table if layer is network.head else packed
-            layer.matmul = _Packed(pack(to_array(layer.weight)))
-            layer.weight._clear_data()
-        _compile(network)
+            if matrix := _beside_its_adapter(layer) or _packed_layer(layer, pack, in_bf16):
+                layer.matmul, layer.wrappers = PackedLinear(matrix), []
+                layer.weight._clear_data()
+        _compile(network, in_bf16)
 
 
 @contextmanager
@@ -48,37 +58,32 @@ def prepacked_copy(network: Decoder) -> Iterator[None]:
     with ExitStack() as undo:
         if _can_prepack(network):
             undo.callback(network.embeddings.update, {"word": network.embeddings["word"]})
+            undo.callback(lambda: vars(network).pop("steps", None))
             for block in network.blocks:
-                undo.callback(_restore, block, vars(block).pop("forward", None))  # Of recompute.
+                if "forward" in vars(block):  # Of recompute.
+                    undo.callback(setattr, block, "forward", vars(block).pop("forward"))
             for layer in _linear_layers(network):
-                if (weight := _merged(layer)) is not None:
+                if matrix := _packed_layer(layer, packed, in_bf16=False):
                     for name in ("matmul", "wrappers"):
                         undo.callback(setattr, layer, name, getattr(layer, name))
-                    layer.matmul, layer.wrappers = _Packed(packed(weight)), []
-            _compile(network)
+                    layer.matmul, layer.wrappers = PackedLinear(matrix), []
+            _compile(network, in_bf16=False)
         yield
 
 
-def packed(matrix: np.ndarray) -> Panels:
+def packed(matrix: np.ndarray, in_bf16: bool = False) -> Panels:
     def is_exact(values: np.ndarray) -> bool:
         return np.bitwise_or.reduce(values.view(np.uint32), axis=None) & 0xFFFF == 0
 
     if matrix.dtype == np.float32 and is_exact(matrix[:1]) and is_exact(matrix):
         matrix = matrix.astype(BFLOAT16)
-    return Panels(matrix)
+    return Panels(matrix, in_bf16)
 
 
-def _packed_table(matrix: np.ndarray) -> Panels | CodedTable:
+def _packed_table(matrix: np.ndarray, in_bf16: bool) -> Panels | CodedTable:
     """GPTQ leaves an embedding or a head with values that 8 bits hold exactly."""
     codes = QuantizedWeight.exactly(matrix.T)
-    return CodedTable(codes) if codes else packed(matrix)
-
-
-def _run(compiled: CompiledBlock, block: DecoderBlock, hidden: Tensor, context: Context) -> Tensor:
-    if any(it.wrappers for it in (block.qkv, block.attention_out, block.gate_up, block.down)):
-        return DecoderBlock.forward(block, hidden, context)  # With this batch's adapters.
-    angles = context.angles(block.spec.rope)
-    return compiled(hidden, angles.cos, angles.sin, cast(DecodeBatch, context.layout))
+    return CodedTable(codes) if codes else packed(matrix, in_bf16)
 
 
 def _can_prepack(network: Decoder) -> bool:
@@ -95,53 +100,35 @@ def _linear_layers(layer: nn.Layer) -> Iterator[Linear]:
 
 
 @paddle.no_grad()
-def _merged(layer: Linear) -> np.ndarray | None:
-    """None under a user's adapter, which need not be able to merge."""
+def _beside_its_adapter(layer: Any) -> Panels | None:
+    """Where that is much less to read than the two merged."""
+    if layer.weight.ndim != 2 or layer.weight.dtype != paddle.bfloat16:
+        return None
+    if not (len(layer.wrappers) == 1 and (factors := layer.wrappers[0].low_rank())):
+        return None
+    down, up = (it.numpy() for it in factors)
+    is_small = 4 * (down.size + up.size) <= layer.weight.size
+    return Panels(to_array(layer.weight), lora=(down, up)) if is_small else None
+
+
+@paddle.no_grad()
+def _packed_layer(layer: Linear, pack: Callable[..., Any], in_bf16: bool) -> Any:
+    """With its adapter merged. None under a user's, which need not be able to merge."""
     if not layer.wrappers:
-        return to_array(layer.weight)
+        return pack(to_array(layer.weight), in_bf16)
     adapter: Any = layer.wrappers[0]
     if len(layer.wrappers) > 1 or not ADAPTERS.is_built_in(adapter.options.adapter_type):
         return None
     if layer.weight.ndim == 2 and (factors := adapter.low_rank()):
-        return on_host(folded(layer.weight, *factors))
-    return adapter.merged_source()()
+        return pack(on_host(folded(layer.weight, *factors)), in_bf16)
+    return pack(adapter.merged_source()(), in_bf16)
 
 
-def _compile(network: Decoder) -> None:
+def _compile(network: Any, in_bf16: bool) -> None:
     if type(table := network.embeddings["word"]) is Embedding and is_stock(table):
-        network.embeddings["word"] = _PackedEmbedding(_packed_table(to_array(table.weight).T))
-    for block in list(network.blocks)[:-1]:  # The last computes fewer tokens.
-        if compiled := _compiled(block):
-            block.forward = partial(_run, compiled, block)
-
-
-def _restore(block: nn.Layer, forward: Any) -> None:
-    vars(block).pop("forward", None)
-    if forward:
-        block.forward = forward
-
-
-def _compiled(block: nn.Layer) -> CompiledBlock | None:
-    is_ours = type(block) is DecoderBlock and all(map(is_stock, block.sublayers(True)))
-    if not (is_ours and block.is_llama_like()):
-        return None
-    products: list[Any] = []
-    for layer in (block.qkv, block.attention_out, block.gate_up, block.down):
-        if not isinstance(layer.matmul, _Packed | WeightOnlyLinear):
-            return None
-        products.append((layer.matmul.matrix, layer.bias))
-    spec, norms = block.spec, (block.attention_norm.weight, block.mlp_norm.weight)
-    settings = block.heads(spec.qkv.outputs), spec.rope.interleaved, spec.mlp_norm.epsilon
-    head_norms = (block.query_norm.weight, block.key_norm.weight) if spec.query_norm else None
-    return CompiledBlock(products, norms, spec.index, *settings, head_norms)
-
-
-@dataclass(frozen=True)
-class _Packed:
-    matrix: Panels | CodedTable
-
-    def __call__(self, x: Tensor, weight: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
-        return self.matrix.product(x, addend, groups)
+        matrix = _packed_table(to_array(table.weight).T, in_bf16)
+        network.embeddings["word"] = _PackedEmbedding(matrix)
+    network.steps = partial(list, compiled_steps(network))
 
 
 class _PackedEmbedding(nn.Layer):

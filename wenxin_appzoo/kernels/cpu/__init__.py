@@ -2,23 +2,18 @@
 
 import importlib
 import os
+from contextlib import suppress
 from types import ModuleType
 
 from wenxin_appzoo.common.errors import UserError
 
-_BUILDS = ("portable", "avx2", "avx512", "vnni")  # Each needs more of a processor.
-
 
 def usable_builds() -> dict[str, ModuleType]:
-    """Those that were built, and that this processor can run."""
+    """Those that were built, and that this processor can run. Each needs more than the last."""
     found: dict[str, ModuleType] = {}
-    for level, name in enumerate(_BUILDS):
-        if level and level > found["portable"].widest:
-            break
-        try:
+    with suppress(ImportError):
+        for name in importlib.import_module(f"{__name__}.portable").runnable.split():
             found[name] = importlib.import_module(f"{__name__}.{name}")
-        except ImportError:
-            break
     return found
 
 

@@ -2,8 +2,8 @@
 // nothing of the size of the square is ever kept.
 #pragma once
 
+#include "bf16.h"
 #include "rowwise.h"
-#include "tiles.h"
 
 constexpr Index kQueries = 8 * kTileRows;
 
@@ -11,6 +11,10 @@ constexpr Index kQueries = 8 * kTileRows;
 struct Heads {
   Index heads, groups, size, window;  // A query sees the last `window` keys, or with 0, all.
   float custom_scale;                 // Or 0.
+  bool in_bf16 = false;
+  void multiply(const Product& p, Index ahead = 0) const {
+    in_bf16 ? multiply_small_in_bf16(p) : multiply_small(p, ahead);
+  }
   Index width() const { return (heads + 2 * groups) * size; }
   Index key(Index group) const { return (heads + group) * size; }
   Index value(Index group) const { return (heads + groups + group) * size; }
@@ -18,9 +22,6 @@ struct Heads {
   float scale() const { return custom_scale ? custom_scale : 1 / std::sqrt(float(size)); }
   Index first_key(Index end) const { return window > 0 && end > window ? end - window : 0; }
 };
-
-// Rows an odd number of cache lines apart do not evict each other.
-inline Index padded(Index columns) { return round_up(columns, 32) + 16; }
 
 // The keys that a block of queries has weights for.
 struct Span {
@@ -33,7 +34,7 @@ inline Span weigh(const Heads& h, In queries, Index count, In keys, Index end, b
                   Out weights, Index ahead = 0) {
   auto end_of = [&](Index i) { return causal ? end - (count - 1 - i) : end; };
   Index first = h.first_key(end_of(0)) / kLanes * kLanes, seen = end - first;
-  multiply_small(
+  h.multiply(
       {queries, keys.from(0, first), kNothing, weights, count, round_up(seen, kLanes), h.size},
       ahead);
   for (Index i = 0; i < count; i++) {
@@ -114,8 +115,8 @@ inline void attend_forward(const Part& part, Out mixed) {
       sweep(seen, [&, keep = part.dropout_of(token + i, head)](auto p) {
         p.store(weights[i], p.load(weights[i]) * keep(first + p.at));
       });
-    multiply_small({weights, values.from(first, 0), kNothing, mixed.from(out, head * h.size), count,
-                    h.size, seen});
+    h.multiply({weights, values.from(first, 0), kNothing, mixed.from(out, head * h.size), count,
+                h.size, seen});
   });
 }
 
@@ -133,7 +134,7 @@ inline void attend_backward(const Part& part, In d_mixed, Out d_qkv, std::vector
   part.each_block(keys, weights, [&](Index head, Index token, Index out, Index count, Span span) {
     Index first = span.first, seen = span.seen;
     In dy = d_mixed.from(out, head * h.size), queries = part.qkv.from(token, head * h.size);
-    multiply_small(
+    h.multiply(
         {dy, values.from(0, first), kNothing, slopes, count, round_up(seen, kLanes), h.size});
     for (Index i = 0; i < count; i++) {
       Keep keep = part.dropout_of(token + i, head);
@@ -148,9 +149,9 @@ inline void attend_backward(const Part& part, In d_mixed, Out d_qkv, std::vector
     }
     Out d_queries = d_qkv.from(token, head * h.size);
     Out d_k = d_keys.from(first, 0), d_v = d_values.from(first, 0);
-    multiply_small({slopes, key_rows.from(first, 0), kNothing, d_queries, count, h.size, seen});
-    multiply_small({slopes.transposed(), queries, d_k, d_k, seen, h.size, count});
-    multiply_small({weights.transposed(), dy, d_v, d_v, seen, h.size, count});
+    h.multiply({slopes, key_rows.from(first, 0), kNothing, d_queries, count, h.size, seen});
+    h.multiply({slopes.transposed(), queries, d_k, d_k, seen, h.size, count});
+    h.multiply({weights.transposed(), dy, d_v, d_v, seen, h.size, count});
   });
   Index shared = part.shared * h.size;
   copy(In(d_keys.from(part.shared, 0)), d_qkv.from(part.start, h.key(part.group)), part.own,
@@ -173,8 +174,9 @@ inline void add_to_prefix(const Part& part, const float* from, Out d_qkv) {
 // The forks follow the bounds, in the same table.
 inline void attend(const float* qkv, const float* d_mixed, float* out, const Index* bounds,
                    Index rows, Index per_row, Index heads, Index groups, Index size, Index window,
-                   float scale, bool causal, bool first_only, float rate, Index seed) {
-  Heads h{heads, groups, size, causal ? window : 0, scale};
+                   float scale, bool causal, bool first_only, float rate, Index seed,
+                   bool in_bf16) {
+  Heads h{heads, groups, size, causal ? window : 0, scale, in_bf16};
   const Index* forks = bounds + rows * per_row + 1;
   Packing packing{h, {qkv, h.width()}, bounds, forks, per_row, causal, first_only, rate, seed};
   Index tasks = rows * per_row * groups;
@@ -254,9 +256,9 @@ inline void attend_cached(const float* projected, float* out, const Index* table
     // The sums break at fixed positions, wherever a window begins.
     for (Index from = first, to; from < end; from = to) {
       to = std::min(end, round_up(from + 1, kDepth));
-      multiply_small({weights.from(0, from - first), values.from(from, 0),
-                      from == first ? kNothing : In(mixed), mixed, count, size, to - from},
-                     to < end ? kDepth * size : 0);
+      h.multiply({weights.from(0, from - first), values.from(from, 0),
+                  from == first ? kNothing : In(mixed), mixed, count, size, to - from},
+                 to < end ? kDepth * size : 0);
     }
   });
 }

@@ -94,35 +94,37 @@ struct Coded {
   }
 };
 
-// As `dot_products`. The rows of a are padded like those of b.
+// As `dot_products`, for `n` outputs that lie `apart`. The rows of a are padded like those of b.
 template <int Rows, int Columns, Kind kind>
-void coded_dots(In a, Coded<kind> b, In addend, Out c, Index m, Index n) {
+void coded_dots(In a, Coded<kind> b, In addend, Out c, Index m, Index n, Index apart) {
   if constexpr (Rows > 1)
-    if (m < Rows) return coded_dots<Rows - 1, Columns>(a, b, addend, c, m, n);
+    if (m < Rows) return coded_dots<Rows - 1, Columns>(a, b, addend, c, m, n, apart);
   if constexpr (Columns > 1)
-    if (n < Columns) return coded_dots<Rows, Columns - 1>(a, b, addend, c, m, n);
+    if (n < Columns) return coded_dots<Rows, Columns - 1>(a, b, addend, c, m, n, apart);
   Vec sums[Rows][Columns] = {};
-  const int8_t* ahead = b.from(Columns).codes + 2048;
   for (Index group = 0; group < b.groups; group++) {
-    for (Index at = 0; at < Columns * b.kBytes; at += 64)
-      __builtin_prefetch(ahead + Columns * b.kBytes * group + at, 0, 2);
+#pragma GCC unroll 6
+    for (int j = 0; j < Columns; j++)
+      __builtin_prefetch(b.from(j * apart).codes + group * b.kBytes + 1024, 0, 2);
 #pragma GCC unroll 16
     for (Index at = 0; at < kGroup; at += kLanes)
-#pragma GCC unroll 4
+#pragma GCC unroll 6
       for (int j = 0; j < Columns; j++) {
-        Vec weights = b.from(j).load(group, at);
+        Vec weights = b.from(j * apart).load(group, at);
         for (int i = 0; i < Rows; i++)
           sums[i][j] += Whole{group * kGroup + at}.load(a[i]) * weights;
       }
   }
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; i++)
-#pragma GCC unroll 4
-    for (int j = 0; j < Columns; j++)
-      c[i][j] = sum(sums[i][j]) * b.from(j).row_scale() + (addend.data ? addend[i][j] : 0);
+#pragma GCC unroll 6
+    for (Index j = 0; j < Columns; j++) {
+      float start = addend.data ? addend[i][j * apart] : 0;
+      c[i][j * apart] = sum(sums[i][j]) * b.from(j * apart).row_scale() + start;
+    }
 }
 
-// Few rows: the codes are read once, from end to end, and no float matrix is made.
+// Few rows: no float matrix is made. The codes are read once, in several places at a time.
 template <Kind kind>
 void multiply_coded(In a, Coded<kind> b, In addend, Out c, Index m, Index n, Index k) {
   std::vector<float> padded(k % kGroup ? m * b.groups * kGroup : 0);
@@ -130,44 +132,61 @@ void multiply_coded(In a, Coded<kind> b, In addend, Out c, Index m, Index n, Ind
     copy(a, {padded.data(), b.groups * kGroup}, m, k);
     a = {padded.data(), b.groups * kGroup};
   }
-  Index share = round_up(divide_up(n, Pool::shared().size()), 3);
+  Index share = round_up(divide_up(n, round_up(divide_up(n, 768), Pool::shared().size())), 6);
   in_parallel(divide_up(n, share), [&](Index task) {
-    for (Index j = task * share; j < std::min(n, (task + 1) * share); j += 3)
+    Index first = task * share, end = std::min(n, first + share);
+    Index apart = divide_up(end - first, m == 1 ? 6 : 3);
+    for (Index j = first; j < first + apart; j++)
       for (Index i = 0; i < m; i += 4)
-        coded_dots<4, 3>(a.from(i, 0), b.from(j), addend.from(i, j), c.from(i, j), m - i, n - j);
+        (m == 1 ? coded_dots<1, 6, kind>
+                : coded_dots<4, 3, kind>)(a.from(i, 0), b.from(j), addend.from(i, j), c.from(i, j),
+                                          m - i, divide_up(end - j, apart), apart);
   });
 }
 
-// Many rows: one matrix at a time is decoded, into memory that all of them share.
+// Many rows: a piece at a time is decoded as it is packed. Pieces begin at whole vectors.
 template <Kind kind>
-In decoded(Coded<kind> b, Index n) {
-  static thread_local Scratch scratch;
-  Out values{scratch.floats(n * b.groups * kGroup), b.groups * kGroup};
-  each_row(n, values.row, [&](Index j) {
-    Coded<kind> row = b.from(j);
-    for (Index group = 0; group < b.groups; group++)
-      for (Index at = 0; at < kGroup; at += kLanes)
-        Whole{group * kGroup + at}.store(values[j], row.load(group, at) * row.row_scale());
-  });
-  return values;
-}
+struct Decoded {
+  Coded<kind> b;
+  bool backward;
+
+  bool is_turned() const { return !backward; }
+  In piece(Index p, Index j, Index k, Index n) const {
+    return backward ? rows(p, k, j, n) : rows(j, n, p, k).transposed();
+  }
+  In rows(Index first, Index count, Index from, Index inputs) const {
+    static thread_local Scratch scratch;
+    Out values{scratch.floats(count * padded(inputs)), padded(inputs)};
+    for (Index i = 0; i < count; i++) {
+      Coded<kind> row = b.from(first + i);
+      float scale = row.row_scale();
+      for (Index group = from / kGroup; group * kGroup < from + inputs; group++)
+#pragma GCC unroll 16
+        for (Index at = 0; at < kGroup; at += kLanes)
+          if (Index place = group * kGroup + at - from; place >= 0 && place < inputs)
+            Whole{place}.store(values[i], row.load(group, at) * scale);
+    }
+    return values;
+  }
+};
 
 template <Kind kind>
 void coded_products(const float* a, const int8_t* codes, const float* scales, In addend, float* c,
-                    const int64_t* sizes, Index count, Index n, Index k, bool backward) {
+                    const int64_t* sizes, Index count, Index n, Index k, bool backward,
+                    bool in_bf16) {
   Index from = backward ? n : k, to = backward ? k : n;
   for (Index g = 0, row = 0; g < count; row += sizes[g++]) {
     auto b = Coded<kind>{codes, scales, divide_up(k, kGroup)}.from(g * n);
     In rows{a + row * from, from};
     Out results{c + row * to, to};
     if (!sizes[g]) continue;
-    if (!backward && sizes[g] <= kFewRows) {
+    if (!backward && sizes[g] <= (kind == kInt8 ? 3 : 1) * kFewRows) {
       multiply_coded(rows, b, addend, results, sizes[g], n, k);
       continue;
     }
-    In values = backward ? decoded(b, n) : decoded(b, n).transposed();
-    multiply(Product{rows, values, addend, results, sizes[g], to, from}, false,
-             multiply_streamed<float>);
+    Product whole{rows, kNothing, addend, results, sizes[g], to, from};
+    Decoded<kind> values{b, backward};
+    in_bf16 ? multiply_blocked<TwoTerms>(whole, values) : multiply_blocked<float>(whole, values);
   }
 }
 
@@ -175,8 +194,10 @@ void coded_products(const float* a, const int8_t* codes, const float* scales, In
 // with m. `backward` goes from outputs to inputs. The addend is as in `matmul`.
 inline void coded_matmul(const float* a, const int8_t* codes, const float* scales,
                          const float* addend, float* c, const int64_t* sizes, Index count, Index m,
-                         Index n, Index k, Index kind, bool backward, Index addend_row) {
+                         Index n, Index k, Index kind, bool backward, Index addend_row,
+                         bool in_bf16) {
   constexpr std::array kinds{coded_products<kInt8>, coded_products<kE4m3>, coded_products<kInt4>,
                              coded_products<kNf4>,  coded_products<kInt5>, coded_products<kInt6>};
-  kinds[kind](a, codes, scales, {addend, addend_row}, c, sizes ? sizes : &m, count, n, k, backward);
+  kinds[kind](a, codes, scales, {addend, addend_row}, c, sizes ? sizes : &m, count, n, k, backward,
+              in_bf16);
 }

@@ -8,6 +8,7 @@
 #include "adamw.h"
 #include "attention.h"
 #include "block.h"
+#include "processor.h"
 #include "rounding.h"
 
 namespace {
@@ -97,23 +98,13 @@ PyMethodDef kernels[] = {
     KERNEL(hadamard),
     KERNEL(round_to),
     KERNEL(transpose),
-    KERNEL(decoder_block),
+    KERNEL(decoder_blocks),
     KERNEL(encoder_block),
     KERNEL(geglu),
     KERNEL(norm_heads),
     KERNEL(norm_heads_backward),
     {},
 };
-
-// How many of the wider builds this processor can run: none, avx2, avx512, or also vnni.
-int widest() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 1;
-  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
-#endif
-  return 0;
-}
 
 }  // namespace
 
@@ -124,8 +115,12 @@ int widest() {
 PyMODINIT_FUNC INITIALIZER(MODULE)() {
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, TEXT(MODULE), nullptr, -1, kernels};
   PyObject* module = PyModule_Create(&definition);
-  if (module && PyModule_AddIntConstant(module, "widest", widest())) Py_CLEAR(module);
-  if (module && PyModule_AddIntConstant(module, "panel_columns", kTileColumns)) Py_CLEAR(module);
-  if (module && PyModule_AddIntConstant(module, "lanes", kLanes)) Py_CLEAR(module);
+  const std::pair<const char*, Index> constants[] = {{"panel_columns", kTileColumns},
+                                                     {"lanes", kLanes},
+                                                     {"terms_at_once", 2 * kWordsAtOnce},
+                                                     {"has_bf16", kHasBf16}};
+  for (auto [name, value] : constants)
+    if (module && PyModule_AddIntConstant(module, name, value)) Py_CLEAR(module);
+  if (module && PyModule_AddStringConstant(module, "runnable", runnable_builds())) Py_CLEAR(module);
   return module;
 }

@@ -1,6 +1,8 @@
 // Activations in 8 bits: the Hadamard transform, rounding, and an integer matmul.
 #pragma once
 
+#include <numeric>
+
 #include "coded.h"
 
 inline Vec clamped(Vec x, float limit) { return -larger(-larger(x, splat(-limit)), splat(-limit)); }
@@ -46,15 +48,6 @@ inline void round_to(const float* x, float* y, Index size, float scale, Index ki
   });
 }
 
-inline void transpose(const float* x, float* y, Index rows, Index columns) {
-  constexpr Index kSide = 16;
-  each_row(divide_up(columns, kSide), rows * kSide, [&](Index strip) {
-    for (Index i = 0, j = strip * kSide; i < rows; i += kSide)
-      copy(In{x, 1, columns}.from(j, i), Out{y, rows}.from(j, i), std::min(kSide, columns - j),
-           std::min(kSide, rows - i));
-  });
-}
-
 // Each lane adds the products of the few small numbers that it holds.
 #if defined(__AVX512VNNI__)
 using Small = int8_t;
@@ -80,11 +73,13 @@ inline Ints add_dots(Ints sums, Ints a, Ints b) {
 #endif
 constexpr Index kInLane = 4 / sizeof(Small);
 
-inline Ints in_every_lane(const Small* few) {
-  int32_t lane;
-  std::memcpy(&lane, few, sizeof lane);
-  return lane - Ints{};
-}
+// Until a product is final, c holds its sums as integers.
+struct Smalls : Word {
+  static Vec add_products(Vec sums, Bits a, Bits b) {
+    return (Vec)add_dots((Ints)sums, (Ints)a, (Ints)b);
+  }
+  static Vec add(Vec a, Vec b) { return (Vec)((Ints)a + (Ints)b); }
+};
 
 // Returns the scale. That is `scale`, or if it is 0, the one that fits the row.
 inline float to_small(const float* row, Small* small, Index k, float scale) {
@@ -98,66 +93,51 @@ inline float to_small(const float* row, Small* small, Index k, float scale) {
   return scale + 0 * sum_over(k, [&](auto place) { return place.load(row); });  // A NaN stays.
 }
 
-// A tile's columns of b, as [steps][kTileVectors]. `start` takes the left factor's offset away.
-struct Panel {
-  std::vector<Ints> lanes;
-  Ints start[kTileVectors] = {};
+// A right factor of `Smalls`, from codes with a row for each output.
+struct Widened {
+  Strided<const int8_t> codes;
 
-  Panel(const int8_t* b, Index columns, Index width) : lanes(width / kInLane * kTileVectors) {
-    Small *to = reinterpret_cast<Small*>(lanes.data()), offsets[kInLane];
-    for (Index j = 0; j < columns; j++)
-      for (Index p = 0; p < width; p += kInLane) {
-        Small few[kInLane];
-        std::copy_n(b + j * width + p, kInLane, few);
-        std::memcpy(to + p * kTileColumns + j * kInLane, few, sizeof few);
-      }
-    std::fill_n(offsets, kInLane, Small(kOffset));
-    for (size_t i = 0; kOffset && i < lanes.size(); i++)
-      start[i % kTileVectors] -= add_dots(Ints{}, in_every_lane(offsets), lanes[i]);
-  }
-
-  // Not inlined, or the sums would not all stay in registers.
-  __attribute__((noinline)) void times(const Small* a, Index width, Vec* results) const {
-    Ints sums[kTileRows][kTileVectors];
-    for (auto& row : sums)
-      for (int j = 0; j < kTileVectors; j++) row[j] = start[j];
-    const Ints* b = lanes.data();
-    for (Index p = 0; p < width; p += kInLane, b += kTileVectors)
-#pragma GCC unroll 6
-      for (int i = 0; i < kTileRows; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < kTileVectors; j++)
-          sums[i][j] = add_dots(sums[i][j], in_every_lane(a + i * width + p), b[j]);
-#pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; i++)
-#pragma GCC unroll 4
-      for (int j = 0; j < kTileVectors; j++) *results++ = as_floats(sums[i][j]);
+  bool is_turned() const { return true; }
+  In piece(Index p, Index j, Index k, Index n) const {
+    static thread_local Scratch scratch;
+    Out words{scratch.floats(n * padded(k)), padded(k)};
+    for (Index i = 0; i < n; i++)
+      std::copy_n(codes[j + i] + p * kInLane, k * kInLane, reinterpret_cast<Small*>(words[i]));
+    return words.transposed();
   }
 };
 
 // a is rounded to int8, as `to_small` says, and multiplied exactly by the n rows of `codes`.
+// `then` is called with finished parts of the rows of c: their first value, and their length.
+template <class Then>
+void multiply_int8(const float* a, const int8_t* codes, const float* scales, In addend, float* c,
+                   Index m, Index n, Index k, float scale, Then then) {
+  if (!m) return;
+  static thread_local Scratch scratch;
+  Index width = round_up(k, kGroup), words = width / kInLane;
+  Out small{scratch.floats(m * padded(words)), padded(words)};
+  std::vector<float> row_scales(m), offsets(n);
+  each_row(m, k, [&](Index i) { row_scales[i] = to_small(a + i * k, (Small*)small[i], k, scale); });
+  each_row(kOffset ? n : 0, width, [&](Index j) {
+    int32_t offset = kOffset * std::accumulate(codes + j * width, codes + (j + 1) * width, 0);
+    std::memcpy(&offsets[j], &offset, sizeof offset);
+  });
+  auto finish = [&](Region r) {
+    for (Index i = r.top, j = r.left; i < r.top + r.rows; i++) {
+      sweep(r.columns, [&](auto p) {
+        Vec product = as_floats((Ints)p.load(c + i * n + j) - (Ints)p.load(&offsets[j]));
+        Vec start = addend.data ? p.load(addend[i] + j) : Vec{};
+        p.store(c + i * n + j, start + product * row_scales[i] * p.load(scales + j));
+      });
+      then(c + i * n + j, r.columns);
+    }
+  };
+  multiply_blocked<Smalls>({small, kNothing, kNothing, {c, n}, m, n, words},
+                           Widened{{codes, width}}, {}, finish);
+}
+
 inline void int8_matmul(const float* a, const int8_t* codes, const float* scales,
                         const float* addend, float* c, Index m, Index n, Index k, float scale,
                         Index addend_row) {
-  static thread_local Scratch scratch;
-  Index width = round_up(k, kGroup), across = divide_up(n, kTileColumns);
-  auto* small = reinterpret_cast<Small*>(scratch.floats(round_up(m, kTileRows) * width / kInLane));
-  std::vector<float> row_scales(m);
-  each_row(m, k,
-           [&](Index i) { row_scales[i] = to_small(a + i * k, small + i * width, k, scale); });
-
-  Index rows = round_up(divide_up(m, divide_up(Pool::shared().size(), across)), kTileRows);
-  in_parallel(m ? across * divide_up(m, rows) : 0, [&](Index task) {
-    Index j = task % across * kTileColumns, columns = std::min(kTileColumns, n - j);
-    Panel panel(codes + j * width, columns, width);
-    Vec results[kTileRows * kTileVectors];
-    for (Index first = task / across * rows, i = first; i < std::min(m, first + rows); i++) {
-      if (i % kTileRows == 0) panel.times(small + i * width, width, results);
-      sweep(columns, [&](auto place) {
-        Vec product = results[i % kTileRows * kTileVectors + place.at / kLanes];
-        Vec start = addend ? place.load(addend + i * addend_row + j) : Vec{};
-        place.store(c + i * n + j, start + product * row_scales[i] * place.load(scales + j));
-      });
-    }
-  });
+  multiply_int8(a, codes, scales, {addend, addend_row}, c, m, n, k, scale, Idle{});
 }

@@ -36,35 +36,55 @@ class Pool {
 
   void resize(Index threads) {
     std::lock_guard<std::mutex> one_caller(calling_);
-    for (size_ = threads; started_ < threads; started_++)
+    for (size_ = std::min(threads, kMostThreads); started_ < size_; started_++)
       std::thread([this, number = started_] { serve(number); }).detach();
   }
 
+  // Each thread starts on its own run of tasks. So from one kernel to the next it gets the same
+  // rows, which are in its own cache. Cores of one processor may share none.
   void run(Index count, const Task& task) {
     std::lock_guard<std::mutex> one_caller(calling_);
-    task_ = &task, count_ = count, unfinished_ = count, unclaimed_ = count;
+    task_ = &task, unfinished_ = count;
+    for (Index size = size_, i = size - 1; i >= 0; i--) {
+      Range range{uint32_t(divide_up(count * i, size)), uint32_t(divide_up(count * (i + 1), size))};
+      shares_[i].left.store(range, std::memory_order_release);
+    }
     if (sleepers_) {
       std::lock_guard<std::mutex> lock(sleeping_);
       wake_.notify_all();
     }
-    while (unfinished_)
-      if (!work()) rest();
+    for (work(0); unfinished_;) rest();
     if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
-  // Whoever is running takes the next task, so nobody waits for a thread that has no core.
-  bool work() {
-    Index left = unclaimed_;
-    if (!left || !unclaimed_.compare_exchange_strong(left, left - 1)) return left;
-    try {
-      [[maybe_unused]] NoSubnormals mode;
-      (*task_)(count_ - left);
-    } catch (const std::bad_alloc&) {
-      out_of_memory_ = true;
+  static constexpr Index kMostThreads = 1024;
+  struct alignas(8) Range {
+    uint32_t first, end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Range> left{Range{0, 0}};
+  };
+
+  // Then it takes the others' last tasks, so nobody waits for a thread that has no core.
+  bool work(Index number) {
+    [[maybe_unused]] NoSubnormals mode;
+    Index done = 0, size = size_;
+    for (Index step = 0; step < size; step++) {
+      std::atomic<Range>& left = shares_[(number + step) % size].left;
+      for (Range r = left; r.first < r.end;) {
+        Range rest = step ? Range{r.first, r.end - 1} : Range{r.first + 1, r.end};
+        if (!left.compare_exchange_weak(r, rest)) continue;
+        try {
+          (*task_)(step ? rest.end : r.first);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_ = true;
+        }
+        done++, r = rest;
+      }
     }
-    unfinished_--;
-    return true;
+    if (done) unfinished_ -= done;
+    return done;
   }
 
   static void rest() {
@@ -78,11 +98,11 @@ class Pool {
   void serve(Index number) {
     using Clock = std::chrono::steady_clock;
     for (auto busy = Clock::now();; rest()) {
-      while (number < size_ && work()) busy = Clock::now();
+      if (number < size_ && unfinished_ && work(number)) busy = Clock::now();
       if (Clock::now() - busy < std::chrono::milliseconds(1)) continue;
       std::unique_lock<std::mutex> lock(sleeping_);
       sleepers_++;
-      wake_.wait(lock, [&] { return number < size_ && unclaimed_; });
+      wake_.wait(lock, [&] { return number < size_ && unfinished_; });
       sleepers_--;
       busy = Clock::now();
     }
@@ -91,9 +111,10 @@ class Pool {
   std::mutex calling_, sleeping_;
   std::condition_variable wake_;
   const Task* task_ = nullptr;
-  Index count_ = 0, started_ = 1;
-  std::atomic<Index> size_{1}, unclaimed_{0}, unfinished_{0}, sleepers_{0};
+  Index started_ = 1;
+  std::atomic<Index> size_{1}, unfinished_{0}, sleepers_{0};
   std::atomic<bool> out_of_memory_{false};
+  Share shares_[kMostThreads];
 };
 
 inline void set_threads(Index threads) { Pool::shared().resize(threads); }

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "vectors.h"
+#include "strided.h"
 
 constexpr int kTileRows = 6;
 #if defined(__AVX512F__) || defined(__aarch64__) || defined(LANES)  // These have 32 registers.
@@ -13,28 +13,6 @@ constexpr int kTileVectors = 2;
 #endif
 constexpr Index kTileColumns = kTileVectors * kLanes;
 constexpr Index kDepth = 256;  // So much of a tile's inputs stays in the L1 cache.
-
-template <class Float>
-struct Strided {
-  Float* data;
-  Index row, column = 1;  // In floats. Only a product's left factor may step over columns.
-  Float* operator[](Index i) const { return data + i * row; }
-  Strided from(Index i, Index j) const {
-    return {data ? data + i * row + j * column : data, row, column};
-  }
-  Strided transposed() const { return {data, column, row}; }
-  operator Strided<const float>() const { return {data, row, column}; }
-};
-using In = Strided<const float>;
-using Out = Strided<float>;
-constexpr In kNothing{nullptr, 0};
-
-// Into the L2 cache, without waiting. Addresses beyond a matrix do no harm.
-template <class Float>
-void fetch(Strided<Float> from, Index rows, Index columns) {
-  for (Index i = 0; i < rows; i++)
-    for (Index j = 0; j < columns; j += 64 / sizeof(Float)) __builtin_prefetch(from[i] + j, 0, 2);
-}
 
 // c = addend + a b, of shapes [m, k] and [k, n].
 template <class Weight>
@@ -67,6 +45,38 @@ struct Paired {
   uint16_t bits;
 };
 
+// In both factors, 32 bits may hold several terms in place of one float. A subclass says how.
+struct Word {
+  float bits;
+  static Vec add(Vec a, Vec b) { return a + b; }
+};
+template <class Weight>
+constexpr bool kInWords = std::is_base_of_v<Word, Weight>;
+
+// Two terms in bf16. Where no instruction multiplies them, this serves only tests.
+struct TwoTerms : Word {
+  static Vec add_products(Vec sums, Bits a, Bits b) {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    return (Vec)vbfdotq_f32((float32x4_t)sums, (bfloat16x8_t)a, (bfloat16x8_t)b);
+#else
+    sums += (Vec)(a & 0xFFFF0000) * (Vec)(b & 0xFFFF0000);
+    return sums + (Vec)(a << 16) * (Vec)(b << 16);
+#endif
+  }
+};
+
+template <class Weight>
+Vec add_product(Vec sums, const float* a, Vec b) {
+  if constexpr (kInWords<Weight>) {
+    uint32_t word;
+    std::memcpy(&word, a, sizeof word);
+    return Weight::add_products(sums, word + Bits{}, (Bits)b);
+  }
+  return sums + *a * b;
+}
+
 // Vector j of a tile's row of b.
 template <int Vectors, class Weight, class Place>
 Vec load_vector(const Weight* row, Place place, int j) {
@@ -75,47 +85,61 @@ Vec load_vector(const Weight* row, Place place, int j) {
     Bits both;
     std::memcpy(&both, row + vector / 2 * 2 * kLanes, sizeof both);
     return (Vec)(vector % 2 ? both & 0xFFFF0000 : both << 16);
+  } else if constexpr (kInWords<Weight>) {
+    return place.load(&row->bits + j * kLanes);
   } else {
     return place.load(row + j * kLanes);
   }
 }
 
 struct Idle {
-  void operator()() const {}
+  template <class... Any>
+  void operator()(const Any&...) const {}
 };
 
 // With `Ahead`, b comes from main memory, and the slice after this one is fetched meanwhile.
-// `on_term` is called for each term.
+// It is not inlined, or the sums would not all stay in registers.
+// `on_term` is called for each term. More than kTileVectors span neighboring panels.
 template <int Rows, int Vectors, bool Ahead, class Weight, class Place, class OnTerm = Idle>
-void tile(const ProductOf<Weight>& t, Place place, OnTerm on_term = {}) {
+__attribute__((noinline)) void tile(const ProductOf<Weight>& t, Place place, OnTerm on_term = {}) {
   Vec sums[Rows][Vectors] = {};
   if (!Ahead)
     for (int i = 0; i < Rows; i++)
       for (int j = 0; j < Vectors * kLanes; j += 16) __builtin_prefetch(t.c[i] + place.at + j, 1);
   const float* a = t.a.data;
   const Weight* b = t.b.data;
+  const Index next_panel = t.b.column * kTileColumns;
 #pragma GCC unroll 4
   for (Index p = 0; p < t.k; p++, a += t.a.column, b += t.b.row) {
     Vec right[Vectors];
-    for (int j = 0; j < Vectors; j++) right[j] = load_vector<Vectors>(b, place, j);
+#pragma GCC unroll 24
+    for (int j = 0; j < Vectors; j++)
+      right[j] = load_vector<Vectors>(b + j / kTileVectors * next_panel, place, j % kTileVectors);
     for (int j = 0; Ahead && j < Vectors * kLanes; j += 64 / sizeof(Weight))
       __builtin_prefetch(b + t.k * t.b.row + place.at + j, 0, 2);
     on_term();
     for (int i = 0; i < Rows; i++)
-      for (int j = 0; j < Vectors; j++) sums[i][j] += a[i * t.a.row] * right[j];
+#pragma GCC unroll 24
+      for (int j = 0; j < Vectors; j++)
+        sums[i][j] = add_product<Weight>(sums[i][j], a + i * t.a.row, right[j]);
   }
+  using Sums = std::conditional_t<kInWords<Weight>, Weight, Word>;
   const In addend = t.addend;
   const Out c = t.c;
 #pragma GCC unroll 6
   for (int i = 0; i < Rows; i++)
-#pragma GCC unroll 4
+#pragma GCC unroll 24
     for (int j = 0; j < Vectors; j++) {
       Vec start = addend.data ? place.load(addend[i] + j * kLanes) : Vec{};
-      place.store(c[i] + j * kLanes, start + sums[i][j]);
+      place.store(c[i] + j * kLanes, Sums::add(start, sums[i][j]));
     }
 }
 
-// Any number of columns of at most kTileRows rows.
+// The most rows that `tiles` takes.
+template <class Weight>
+constexpr Index kRowsAtOnce = kTileRows;
+
+// Any number of columns.
 template <bool Ahead = false, int Rows = kTileRows, class Weight>
 void tiles(const ProductOf<Weight>& t) {
   if constexpr (Rows > 1)
@@ -125,8 +149,6 @@ void tiles(const ProductOf<Weight>& t) {
   for (; j + kLanes <= t.n; j += kLanes) tile<Rows, 1, Ahead>(t, Whole{j});
   if (j < t.n) tile<Rows, 1, Ahead>(t, Tail{j, t.n - j});
 }
-
-constexpr Index kLine = 64;  // Of the cache, in bytes.
 
 // At most one tile. For each term it fetches a tile's width from `ahead`, which moves on by `step`.
 template <int Rows = kTileRows, class Weight>
@@ -151,15 +173,4 @@ inline void multiply_small(const Product& whole, Index ahead = 0) {
         auto next = reinterpret_cast<const char*>(t.b.data + ahead);
         ahead && !i ? fetching_tile(t, next, t.b.row * sizeof(float)) : tiles(t);
       }
-}
-
-// `to` gets `rows` rows of `from`, which may be a transposed view.
-template <class Float>
-void copy(Strided<Float> from, Out to, Index rows, Index columns) {
-  for (Index i = 0; i < rows; i++) {
-    if (from.column == 1)
-      sweep(columns, [&](auto place) { place.store(to[i], place.load(from[i])); });
-    else
-      for (Index j = 0; j < columns; j++) to[i][j] = from[i][j * from.column];
-  }
 }

@@ -7,6 +7,8 @@
 #include <cstring>
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 using Index = int64_t;
@@ -35,8 +37,8 @@ struct Bf16 {
   }
 };
 
-inline Index divide_up(Index n, Index step) { return (n + step - 1) / step; }
-inline Index round_up(Index n, Index step) { return divide_up(n, step) * step; }
+constexpr Index divide_up(Index n, Index step) { return (n + step - 1) / step; }
+constexpr Index round_up(Index n, Index step) { return divide_up(n, step) * step; }
 inline Vec splat(float x) { return x - Vec{}; }
 
 inline Bits lane_numbers() {

@@ -17,6 +17,7 @@ from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
 from wenxin_appzoo.data.retrieval.prompts import ROLES, prompt_named
 from wenxin_appzoo.data.retrieval.rows import POSITIVE, QUERY, askers, identities, is_scored
 from wenxin_appzoo.evaluation import retrieval
+from wenxin_appzoo.kernels.precision import autocast
 from wenxin_appzoo.models.pooling import Pooling, unit
 from wenxin_appzoo.models.retrieval.base import Retriever, groups_of
 from wenxin_appzoo.models.retrieval.losses import cosent, in_batch_negatives
@@ -49,7 +50,7 @@ class Embedding(Retriever):
         else:
             cuts = [unit(outputs) if options.similarity == "cosine" else outputs]
         scale = options.scale or _SCALES[options.similarity]
-        with paddle.amp.auto_cast(False):  # Times 20, a cosine in 16 bits is too coarse.
+        with autocast("fp32"):  # Times 20, a cosine in 16 bits is too coarse.
             return {loss.__name__: paddle.add_n([loss(cut, batch, scale) for cut in cuts])}
 
     def count(self, term: str, batch: Examples) -> float:

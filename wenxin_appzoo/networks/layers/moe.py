@@ -13,6 +13,7 @@ from wenxin_appzoo.kernels import dense
 from wenxin_appzoo.kernels.activations import swiglu
 from wenxin_appzoo.kernels.dispatch import Dispatch, OneToken, uploaded
 from wenxin_appzoo.kernels.ordering import in_sequence
+from wenxin_appzoo.kernels.precision import autocast
 from wenxin_appzoo.networks.layers.balance import Place, RouterStats, Routing
 from wenxin_appzoo.networks.layers.basic import Layer
 
@@ -86,7 +87,7 @@ class RoutedExperts(Layer):
         self, x: Tensor, correction: Tensor | float, stats: RouterStats | None, place: Place
     ) -> Tensor:
         count, size = self.spec.down.experts, self.spec.gate_up.inputs * self.spec.gate_up.outputs
-        with paddle.amp.auto_cast(False):  # In 16 bits, near ties would pick other experts.
+        with autocast("fp32"):  # In 16 bits, near ties would pick other experts.
             logits = dense.linear(x.astype("float32"), self.router.weight)
             scores = F.softmax(logits)
 
