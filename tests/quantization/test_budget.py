@@ -12,7 +12,6 @@ from tests.quantization.support import DENSE, SPARSE, quantize, set_up
 from tests.support import read
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.weights import write_tensors
-from wenxin_appzoo.kernels import quantized_matmul
 from wenxin_appzoo.quantization.budget import allocate
 
 CALIBRATED = ("--calibration-data", "sft.jsonl")
@@ -31,8 +30,7 @@ def kinds(folder):
 
 
 @pytest.mark.parametrize("config", [TIED, UNTIED, SPARSE], ids=["tied", "untied", "experts"])
-def test_a_budget_is_kept_and_buys_accuracy(here, capsys, monkeypatch, config):
-    monkeypatch.setattr(quantized_matmul, "_TABLE_PIECE", 100 * 128)
+def test_a_budget_is_kept_and_buys_accuracy(here, capsys, config):
     set_up(here, config)
     weights = sum(it.size for it in open_tensors(Path("model")).values())
     said = quantize(capsys, "model", "wint4", *CALIBRATED, "--bits", "4", status=2)
@@ -50,7 +48,6 @@ def test_a_budget_is_kept_and_buys_accuracy(here, capsys, monkeypatch, config):
     assert {"int5", "int6"} & set(kinds(to).values())
     assert kinds(to)["network.embeddings.word"] == "int8"
     assert re.search(r"\d+ in int[56]", Path(to, "README.md").read_text())
-    assert read(f"{to}/wenxin.json")["format_version"] == 3  # Which a reader of 2 refuses.
     np.testing.assert_allclose(ours, logits(wenxin.export(to, "f", "huggingface")), atol=1e-4)
 
 
@@ -84,9 +81,3 @@ def test_qlora_trains_on_the_mixed_codes_as_they_are(here, capsys):
     wenxin.train("sft.json", [*tuning, "model.pretrained=f", "trainer.output_path=floats"])
     np.testing.assert_allclose(tuned := logits("run"), logits("floats"), atol=2e-3)
     assert np.abs(tuned - logits("small")).max() > 0.1
-
-
-def test_a_file_without_a_coded_vocabulary_keeps_the_older_version(here, capsys):
-    set_up(here)
-    quantize(capsys, "model", "wint4", "--plain-rounding")
-    assert read("small/wenxin.json")["format_version"] == 2

@@ -9,7 +9,6 @@ from wenxin_appzoo.common.files import read_json, write_json
 
 MANIFEST_FILE = "wenxin.json"
 FORMAT_VERSION = 2
-_CODED_VOCABULARY = 3  # Only files that need it have this version, so others still open in 2.
 # The `dev_fit` of weights that have changed since an evaluation.
 NOT_YET_FITTED = {"pending": True}
 # Formats that this package writes but does not load, and what runs them.
@@ -42,9 +41,7 @@ class Manifest:
     dev_fit: dict[str, Any] = field(default_factory=dict)  # Thresholds and a temperature.
 
     def write(self, folder: Path) -> None:
-        is_coded = any("token_axis" in layer for layer in self.coded_layers.values())
-        version = _CODED_VOCABULARY if is_coded else FORMAT_VERSION
-        write_json(folder / MANIFEST_FILE, {"format_version": version, **asdict(self)})
+        write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
 
 
 def describe_dev_fit(dev_fit: dict[str, Any]) -> str:
@@ -59,10 +56,10 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     values = read_json(path)
     version = values.pop("format_version", None)
-    if version not in range(1, _CODED_VOCABULARY + 1):
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path}: format_version is {version}, and this release reads 1 to "
-            f"{_CODED_VOCABULARY}. Upgrade wenxin_appzoo."
+            f"{path}: format_version is {version}, and this release reads 1 to {FORMAT_VERSION}. "
+            "Upgrade wenxin_appzoo."
         )
     try:
         manifest = Manifest(**values)

@@ -19,12 +19,9 @@ from wenxin_appzoo.kernels.quantized_weight import (
     Kind,
     QuantizedWeight,
     has_nibbles,
-    row_chunks,
     row_sizes,
     table,
 )
-
-_TABLE_PIECE = 2**23  # Weights.
 
 
 class Matrix(Protocol):
@@ -128,27 +125,19 @@ class QuantizedMatrix:
 
 
 class CodedTable:
-    """An embedding or a head in int8, for generation on a CPU. It is used as `Panels` is.
-
-    A product with many rows decodes a whole matrix, so a large table is held in pieces.
-    """
+    """An embedding or a head in int8, for generation on a CPU. It is used as `Panels` is."""
 
     def __init__(self, codes: QuantizedWeight) -> None:
-        parts = row_chunks(codes.levels, _TABLE_PIECE)
-        self._pieces = [QuantizedMatrix.of(codes.outputs(part)) for part in parts]
-        self._levels = [np.from_dlpack(piece.packed) for piece in self._pieces]
-        self._scales, self._inputs = codes.scales, codes.levels.shape[1]
+        self._matrix, self._scales = QuantizedMatrix.of(codes), codes.scales
+        self._levels = np.from_dlpack(self._matrix.packed)[:, : self._matrix.inputs]
 
     def product(self, x: Tensor, addend: Tensor | None = None, groups: Groups = None) -> Tensor:
-        y = paddle.concat([piece.forward(x, None, groups) for piece in self._pieces], axis=1)
-        return y if addend is None else y + addend
+        return self._matrix.forward(x, addend, groups)
 
     def of_outputs(self, indices: np.ndarray) -> np.ndarray:
         if not ((indices >= 0) & (indices < len(self._scales))).all():
             raise ValueError(f"An index is not below {len(self._scales)}.")
-        places = zip(*np.divmod(indices, len(self._levels[0])), strict=True)
-        levels = np.stack([self._levels[piece][row, : self._inputs] for piece, row in places])
-        return levels * self._scales[indices]
+        return self._levels[indices] * self._scales[indices]
 
 
 def frozen_linear(x: Tensor, addend: Tensor | None, matrix: Matrix, groups: Groups) -> Tensor:
