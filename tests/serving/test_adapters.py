@@ -10,7 +10,7 @@ from tests.experts import MOE, write_experts
 from tests.forking import forked
 from tests.language import DECODER, FACTS, write_decoder, write_language_tasks
 from tests.servers import ask, started
-from tests.stepping import finish, scores_of, submit, train_adapter, with_adapters
+from tests.stepping import finish, scores_of, steps, submit, train_adapter, with_adapters
 from wenxin_appzoo.serving.batching import GenerationEngine
 from wenxin_appzoo.serving.options import Limits
 
@@ -62,6 +62,21 @@ def test_scores_are_those_of_the_merged_models(here, network):
         finish(own)
         np.testing.assert_allclose(scores_of(found), scores_of(expected), atol=1e-4)
     assert len({scores_of(sent[name, "sky"])[0] for name in names}) == 3
+
+    def served(lookup):
+        """A step has one request's draft, and part of another's prompt."""
+        engine = GenerationEngine(model.runtime, Limits(max_prefill_tokens=30))
+        settings = {"prompt_lookup_num_tokens": lookup, "logit_bias": {"70": 100}}
+        first, early = submit(engine, model, [70] * 12, "a", max_new_tokens=30, **settings)
+        steps(engine, 2)
+        _, late = submit(engine, model, list(range(60, 130)), max_new_tokens=3)
+        finish(engine)
+        assert bool(first.reply.drafted) == bool(lookup)
+        return scores_of(early) + scores_of(late)
+
+    plain = served(0)
+    assert len(plain) == 33
+    np.testing.assert_allclose(served(5), plain, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ class EagerDecoding:
         vision, layout = self._vision(counts), self.caches.extend(counts)
         spans = zip(accumulate(counts), scored, strict=True)
         wanted = np.array([place for end, count in spans for place in range(end - count, end)])
-        with self._model.autocast(), self._adapters.applied(self._adapter_names, counts):
+        with self._model.autocast(), self._adapters.applied(self._adapter_names, counts, scored):
             hidden = self._model.states(np.array(ids), layout, wanted, vision)
             return self._model.network.logits(hidden).astype("float32")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,11 @@ class MultiLora:
                 self._wrappers[path] = self._mixture
 
     @contextmanager
-    def applied(self, names: Sequence[str | None], counts: Sequence[int]) -> Iterator[None]:
-        """For sequences with these adapters, and so many new tokens."""
-        self._batch = _Owners(names, counts)
+    def applied(
+        self, names: Sequence[str | None], counts: Sequence[int], scored: Sequence[int]
+    ) -> Iterator[None]:
+        """For sequences with these adapters, and so many new tokens, of which some are scored."""
+        self._batch = _Owners(names, counts, scored)
         wrappers = self._wrappers if any(self._batch.names) else {}
         for path, wrapper in wrappers.items():
             self._layers[path].wrappers.append(wrapper)
@@ -110,7 +113,7 @@ class MultiLora:
             return mix(x, residual, block, pools, stats)
         members = [np.flatnonzero(batch.owns(name, len(x))) for name in batch.names]
         for name, rows in zip(batch.names, members, strict=True):
-            self._batch, index = _Owners([name], [len(rows)]), paddle.to_tensor(rows)
+            self._batch, index = _Owners([name], [len(rows)], [0]), paddle.to_tensor(rows)
             own = (it if it is None else paddle.gather(it, index) for it in (x, residual))
             results.append(mix(*own, block, pools if pools is None else pools[rows], stats))
         self._batch, order = batch, np.concatenate(members).argsort()
@@ -118,18 +121,20 @@ class MultiLora:
 
 
 class _Owners:
-    """A batch's rows are its tokens, or in the last block one for each sequence."""
+    """A batch's rows are its tokens, or in the last block those that are scored."""
 
-    def __init__(self, names: Sequence[str | None], counts: Sequence[int]) -> None:
-        self._each = [name for name, count in zip(names, counts, strict=True) if count]
-        self._counts = list(filter(None, counts))
+    def __init__(
+        self, names: Sequence[str | None], counts: Sequence[int], scored: Sequence[int]
+    ) -> None:
+        self._each, self._counts = list(compress(names, counts)), list(filter(None, counts))
+        self._scored = list(compress(scored, counts))
         self.names: list[Any] = list(dict.fromkeys(self._each))
         self.is_mixed = len(self.names) > 1
         self._masks: dict[tuple[str, int], Tensor] = {}
 
     def owns(self, name: str | None, rows: int) -> np.ndarray:
         owned = np.array([each == name for each in self._each])
-        return owned if rows == len(owned) else owned.repeat(self._counts)
+        return owned.repeat(self._counts if rows == sum(self._counts) else self._scored)
 
     def mask(self, name: str, rows: int) -> Tensor:
         if (name, rows) not in self._masks:
