@@ -12,7 +12,7 @@ HERE = Path(__file__).resolve().parent
 # The training peers' fastest allocator settings. The product sets its own.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
 GGUF = Path("smollm_gguf/model.gguf")
-NO_BF16 = None if has_bf16() else "this processor has no bf16 instructions"
+NO_BF16 = None if has_bf16() else "no bf16 instructions are to be had here"
 NO_LLAMA = None if shutil.which("llama-bench") else "llama-bench is not on PATH"
 _LIBRARIES = {"classify": "transformers", "sft": "trl", "dpo": "trl", "grpo": "trl"}
 

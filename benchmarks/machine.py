@@ -1,5 +1,6 @@
 """What the benchmarks run on. python machine.py prints its best matrix product, in FLOP/s."""
 
+import os
 import platform
 import re
 import timeit
@@ -11,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from wenxin_appzoo.common.runtime import default_threads
+from wenxin_appzoo.kernels.cpu import chosen_build
 
 PACKAGES = "wenxin_appzoo paddlepaddle numpy torch transformers trl peft onnxruntime openvino"
 # As Linux names them, on x86-64 and on Arm.
@@ -31,7 +33,9 @@ def instructions() -> list[str]:
 
 
 def has_bf16() -> bool:
-    return any(name in _BF16 for name in instructions())
+    """A compiler that is too old leaves our kernels without, and so in fp32."""
+    build = chosen_build()
+    return bool(build and build.has_bf16) and os.environ.get("WENXIN_CPU_BF16") != "0"
 
 
 def processor() -> str:
