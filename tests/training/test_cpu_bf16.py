@@ -73,7 +73,7 @@ def test_without_the_instructions_it_is_fp32_and_stays_so_where_it_resumes(task,
 
 
 def test_instructions_that_multiply_wrongly_are_not_used(task, said, monkeypatch):
-    monkeypatch.setattr(cpu_bf16, "_is_right", cpu_bf16._is_right.__wrapped__)
+    monkeypatch.setattr(cpu_bf16, "fault", cpu_bf16.fault.__wrapped__)
     monkeypatch.setattr(dense, "matmul", lambda a, b: a @ b)
     train(task, "run", BF16, "trainer.max_steps=1")
     assert "came out wrong" in said() and "Running on cpu in fp32" in said()

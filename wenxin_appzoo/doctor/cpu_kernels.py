@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.doctor.findings import Verdict
-from wenxin_appzoo.kernels import activations, dense, native, norms, rotary, rounding
+from wenxin_appzoo.kernels import activations, cpu_bf16, dense, native, norms, rotary, rounding
 from wenxin_appzoo.kernels.adamw import AdamW, squared_norm
 from wenxin_appzoo.kernels.attention import Packed
 from wenxin_appzoo.kernels.causal import SharedPrefix
@@ -30,6 +30,13 @@ _KINDS: tuple[Kind, ...] = ("int8", "int6", "int5", "int4", "nf4")
 def checks() -> Iterator[tuple[str, Callable[[], Verdict]]]:
     if native.library:
         yield from ((f"Compiled {name}", partial(_check, it)) for name, it in _cases().items())
+    if not cpu_bf16.obstacle():
+        yield "Compiled products in bf16", _check_bf16
+
+
+def _check_bf16() -> Verdict:
+    fault = cpu_bf16.fault(native.library)
+    return ("failed", f"{fault}. Runs use fp32 in its place.") if fault else ("passed", "bf16")
 
 
 def _check(cases: list[Case]) -> Verdict:

@@ -95,10 +95,11 @@ def choose_weight_types(model: Model, device: str, to_run: bool) -> None:
 
 def _nearest(precision: str, device: str) -> str:
     if device == "cpu":
-        if precision == "bf16" and (obstacle := cpu_bf16.obstacle()):
-            log.info(f"This CPU computes in fp32, and not in bf16: {obstacle}.")
+        if precision != "bf16":
             return "fp32"
-        return "bf16" if precision == "bf16" else "fp32"
+        if reason := cpu_bf16.obstacle() or cpu_bf16.fault(native.library):
+            log.info(f"This CPU computes in fp32, and not in bf16: {reason}.")
+        return "fp32" if reason else "bf16"
     lacks_bf16 = device == "gpu" and not paddle.amp.is_bfloat16_supported()
     return "fp16" if precision == "bf16" and lacks_bf16 else precision
 

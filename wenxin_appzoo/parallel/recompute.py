@@ -1,11 +1,18 @@
 """Gradient checkpointing: a block's activations are computed again in the backward pass."""
 
+from collections.abc import Callable
 from contextvars import copy_context
 from functools import wraps
 from typing import Any
 
 from paddle import Tensor, nn
-from paddle.distributed.fleet.utils import recompute
+from paddle.distributed.fleet import utils
+
+
+def recompute(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Fleet's restores its own autocast. A CPU's precision is in the context."""
+    context = copy_context()
+    return utils.recompute(lambda *again: context.run(function, *again), *inputs)
 
 
 def recompute_blocks(model: Any) -> None:
@@ -24,7 +31,6 @@ def _recomputed(block: nn.Layer, forward: Any) -> Any:
             # With frozen embeddings, Paddle would otherwise give this block no gradients at all.
             hidden = hidden.detach()
             hidden.stop_gradient = False
-        context = copy_context()  # It has a CPU's precision. Paddle restores only its own.
-        return recompute(lambda x: context.run(forward, x, *rest), hidden)
+        return recompute(lambda x: forward(x, *rest), hidden)
 
     return run

@@ -11,13 +11,13 @@ from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddle.distributed.fleet.utils import recompute
 
 from wenxin_appzoo.checkpoints.param_state import state_of, stored_source_of
 from wenxin_appzoo.checkpoints.pieces import Part
 from wenxin_appzoo.kernels import dense, log_probs
 from wenxin_appzoo.networks.params import INPUTS, ParamSpec
 from wenxin_appzoo.networks.specs import EmbeddingSpec, ExpertsSpec, LinearSpec
+from wenxin_appzoo.parallel.recompute import recompute
 
 Inner = Callable[..., Tensor]
 

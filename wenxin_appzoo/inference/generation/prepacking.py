@@ -48,7 +48,9 @@ def prepack_weights(network: Decoder, in_bf16: bool = False) -> None:
             pack = _packed_table if layer is network.head else packed
             if matrix := _beside_its_adapter(layer) or _packed_layer(layer, pack, in_bf16):
                 layer.matmul, layer.wrappers = PackedLinear(matrix), []
-                layer.weight._clear_data()
+                for parameter in layer.parameters():  # Those of its adapter too.
+                    if parameter is not layer.bias:
+                        parameter._clear_data()
         _compile(network, in_bf16)
 
 
