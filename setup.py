@@ -10,6 +10,8 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("wenxin_appzoo/kernels/cpu")
 # With gnu++, GCC fuses multiply and add as Clang does anyway, and in every tile alike.
 FLAGS = ["-std=gnu++17", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]
+# GCC 14 would not fuse them in the smallest tile, so a row's bits would depend on its batch.
+FLAGS += ["--param=avoid-fma-max-bits=0"]
 BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}

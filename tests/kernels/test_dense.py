@@ -35,7 +35,13 @@ def test_matmul_equals_numpy_in_double_precision(m, n, k, transpose_a, transpose
     np.testing.assert_allclose(product.numpy(), a.astype(float) @ b, atol=2e-4)
 
 
-@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_a_gradient_of_more_rows_than_are_packed_at_once():
+    x, dy = random(30, 4200), random(30, 40)
+    product = dense.matmul(paddle.to_tensor(x), paddle.to_tensor(dy), transpose_a=True)
+    np.testing.assert_allclose(product.numpy(), x.T @ dy, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 300, 4200])
 @pytest.mark.parametrize("addend", ["none", "bias", "matrix"])
 def test_linear(rows, addend):
     addends = {"none": [], "bias": [random(37)], "matrix": [random(rows, 37)]}[addend]

@@ -112,13 +112,23 @@ def test_products_with_a_stack_of_experts(kind):
 
 
 @pytest.mark.parametrize("scale", [None, 0.02])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [*SHAPES, (4200, 20, 70)])
 def test_products_in_whole_numbers(scale, rows, outputs, inputs):
     codes, x, bias = codes_of("int8", outputs, inputs), random(rows, inputs), random(outputs)
     steps = np.float32(scale) if scale else np.abs(x).max(axis=1, keepdims=True) / np.float32(127)
     expected = (np.rint(x / steps).clip(-127, 127) * steps) @ codes.values().astype(float).T + bias
     x, bias = map(paddle.to_tensor, (x, bias))
     assert_close(rounding.rounded_linear(x, scale, QuantizedMatrix.of(codes), bias, None), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_the_number_of_threads_changes_no_bit(compiled, rows):
+    matrix, found = QuantizedMatrix.of(codes_of("int8", 1001, 130)), set()
+    x, bias = paddle.to_tensor(random(rows, 130)), paddle.to_tensor(random(1001))
+    for threads in (1, 2, 3, 7):
+        compiled.set_threads(threads)
+        found.add(matrix.forward(x, bias, None).numpy().tobytes())
+    assert len(found) == 1
 
 
 def test_the_largest_whole_numbers_do_not_overflow():

@@ -50,7 +50,7 @@ void multiply_strip(const ProductOf<Weight>& strip) {
 // cache.
 struct Region {
   Index top, left, rows, columns;
-  Region moved(Index right) const { return {top, left + right, rows, columns}; }
+  Region moved(Index i, Index j) const { return {top + i, left + j, rows, columns}; }
 };
 
 // With b in panels.
@@ -136,16 +136,20 @@ void multiply_blocked(const Product& whole, const Right& b, LowRank change = {},
   Index depth = block_depth(kRounds ? words_of(whole.k) : whole.k), terms = depth << kRounds;
   Index columns = block_columns(whole.m, whole.n, depth), together = blocks_together(columns);
   float* panels = scratch.floats(depth * std::min(together, round_up(whole.n, kTileColumns)));
-  for (Index p = 0; p < whole.k; p += terms) {
-    Product slice = whole.slice(p, terms);
-    In left = left_factor<kRounds>(slice.a, slice.m, slice.k);
-    Index k = kRounds ? words_of(slice.k) : slice.k;
-    for (Index j = 0; j < whole.n; j += together) {
-      Product block = slice.part(0, j, slice.m, together);
-      pack<kRounds>(b, change, p, j, block.k, block.n, as_panels(panels, k));
-      auto right = as_panels((const Packed*)panels, k);
-      multiply_strips<Packed>({left, right, block.addend, block.c, block.m, block.n, k}, columns,
-                              [&](Region r) { p + terms < whole.k ? void() : then(r.moved(j)); });
+  // The packed rows of a stay with this thread, and a vocabulary's would take hundreds of MB.
+  Index rows = equal_share(whole.m, 4096, kStripRows<Packed>);
+  for (Index i = 0; i < whole.m; i += rows)
+    for (Index p = 0; p < whole.k; p += terms) {
+      Product slice = whole.part(i, 0, rows, whole.n).slice(p, terms);
+      In left = left_factor<kRounds>(slice.a, slice.m, slice.k);
+      Index k = kRounds ? words_of(slice.k) : slice.k;
+      for (Index j = 0; j < whole.n; j += together) {
+        Product block = slice.part(0, j, slice.m, together);
+        pack<kRounds>(b, change, p, j, block.k, block.n, as_panels(panels, k));
+        auto right = as_panels((const Packed*)panels, k);
+        auto finish = [&](Region r) { p + terms < whole.k ? void() : then(r.moved(i, j)); };
+        multiply_strips<Packed>({left, right, block.addend, block.c, block.m, block.n, k}, columns,
+                                finish);
+      }
     }
-  }
 }

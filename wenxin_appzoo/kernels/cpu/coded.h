@@ -120,7 +120,7 @@ void coded_dots(In a, Coded<kind> b, In addend, Out c, Index m, Index n, Index a
 #pragma GCC unroll 6
     for (Index j = 0; j < Columns; j++) {
       float start = addend.data ? addend[i][j * apart] : 0;
-      c[i][j * apart] = sum(sums[i][j]) * b.from(j * apart).row_scale() + start;
+      c[i][j * apart] = multiply_add(sum(sums[i][j]), b.from(j * apart).row_scale(), start);
     }
 }
 
@@ -179,7 +179,7 @@ void coded_products(const float* a, const int8_t* codes, const float* scales, In
     auto b = Coded<kind>{codes, scales, divide_up(k, kGroup)}.from(g * n);
     In rows{a + row * from, from};
     Out results{c + row * to, to};
-    if (!sizes[g]) continue;
+    if (finish_empty(addend, results, sizes[g], to, from)) continue;
     if (!backward && sizes[g] <= (kind == kInt8 ? 3 : 1) * kFewRows) {
       multiply_coded(rows, b, addend, results, sizes[g], n, k);
       continue;

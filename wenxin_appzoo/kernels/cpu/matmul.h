@@ -56,7 +56,7 @@ void multiply_by_dots(const ProductOf<Weight>& whole) {
 template <class Weight>
 void multiply(const ProductOf<Weight>& whole, bool in_bf16 = false, LowRank change = {}) {
   Index m = whole.m, n = whole.n;
-  if (!m || !n || !whole.k) return void(std::fill_n(whole.c.data, m * n, 0.f));
+  if (finish_empty(whole.addend, whole.c, m, n, whole.k)) return;
   Product rest{whole.a, kNothing, whole.addend, whole.c, m, n, whole.k};
   if (in_bf16) return multiply_blocked<TwoTerms>(rest, Stored<Weight>{whole.b});
   bool by_dots = whole.b.column != 1;

@@ -45,7 +45,7 @@ void multiply_prepacked(const ProductOf<Weight>& whole, Then then) {
     for (Index j = 0; j < whole.n; j += together)
       for (Index p = 0; p < whole.k; p += depth)
         multiply_strips(whole.slice(p, depth).part(0, j, whole.m, together), columns,
-                        [&](Region r) { p + depth < whole.k ? void() : then(r.moved(j)); });
+                        [&](Region r) { p + depth < whole.k ? void() : then(r.moved(0, j)); });
     return;
   }
   // A task's rows of a stay in the L2 cache.
@@ -80,7 +80,7 @@ struct Panels {
   // `then` is called with parts of the rows of c: their first value, and their length.
   template <class Then = Idle>
   void multiply(In a, In addend, Out c, Index m, Then then = {}) const {
-    if (!m) return;
+    if (finish_empty(addend, c, m, outputs, inputs)) return;
     static thread_local Scratch scratch;
     Out narrow{scratch.floats(m * rank), rank};
     if (rank)

@@ -112,7 +112,7 @@ struct Widened {
 template <class Then>
 void multiply_int8(const float* a, const int8_t* codes, const float* scales, In addend, float* c,
                    Index m, Index n, Index k, float scale, Then then) {
-  if (!m) return;
+  if (finish_empty(addend, {c, n}, m, n, k)) return;
   static thread_local Scratch scratch;
   Index width = round_up(k, kGroup), words = width / kInLane;
   Out small{scratch.floats(m * padded(words)), padded(words)};

@@ -40,6 +40,14 @@ struct ProductOf {
 
 using Product = ProductOf<float>;
 
+// Whether a product has no terms at all. Then c gets the addend.
+inline bool finish_empty(In addend, Out c, Index m, Index n, Index k) {
+  if (m && n && k) return false;
+  for (Index i = 0; i < m; i++)
+    for (Index j = 0; j < n; j++) c[i][j] = addend.data ? addend[i][j] : 0;
+  return true;
+}
+
 // bf16 in a panel. Two vectors' values alternate, so a shift or a mask widens either.
 struct Paired {
   uint16_t bits;

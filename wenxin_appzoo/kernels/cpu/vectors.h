@@ -41,6 +41,15 @@ constexpr Index divide_up(Index n, Index step) { return (n + step - 1) / step; }
 constexpr Index round_up(Index n, Index step) { return divide_up(n, step) * step; }
 inline Vec splat(float x) { return x - Vec{}; }
 
+// Left to itself, GCC fuses these in some tiles and not in others.
+inline float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 inline Bits lane_numbers() {
   Bits numbers{};
   for (int i = 0; i < kLanes; i++) numbers[i] = i;
