@@ -311,7 +311,7 @@ class TestLossScaling:
 
     @pytest.fixture(autouse=True)
     def as_on_a_gpu(self, monkeypatch):
-        monkeypatch.setattr(precision, "_nearest", lambda wanted, device: wanted)
+        monkeypatch.setattr(precision, "_on_cpu", lambda wanted, _: wanted.replace("auto", "fp32"))
         monkeypatch.setattr(Model, "autocast", lambda _: nullcontext())
 
     def scale_after(self, step):
