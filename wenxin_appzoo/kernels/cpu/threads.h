@@ -94,12 +94,12 @@ class Pool {
     std::this_thread::yield();
   }
 
-  // Stays awake from one operation of a network to the next, and then leaves the core to others.
+  // Stays awake from one operation or token to the next, and then leaves the core to others.
   void serve(Index number) {
     using Clock = std::chrono::steady_clock;
     for (auto busy = Clock::now();; rest()) {
       if (number < size_ && unfinished_ && work(number)) busy = Clock::now();
-      if (Clock::now() - busy < std::chrono::milliseconds(1)) continue;
+      if (Clock::now() - busy < std::chrono::milliseconds(4)) continue;
       std::unique_lock<std::mutex> lock(sleeping_);
       sleepers_++;
       wake_.wait(lock, [&] { return number < size_ && unfinished_; });
