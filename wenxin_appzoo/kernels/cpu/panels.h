@@ -40,14 +40,6 @@ void multiply_along_panels(const ProductOf<Weight>& part) {
 template <class Weight, class Then>
 void multiply_prepacked(const ProductOf<Weight>& whole, Then then) {
   Index depth = block_depth(whole.k);
-  if (whole.m >= kManyRows) {
-    Index columns = block_columns(whole.m, whole.n, depth), together = blocks_together(columns);
-    for (Index j = 0; j < whole.n; j += together)
-      for (Index p = 0; p < whole.k; p += depth)
-        multiply_strips(whole.slice(p, depth).part(0, j, whole.m, together), columns,
-                        [&](Region r) { p + depth < whole.k ? void() : then(r.moved(0, j)); });
-    return;
-  }
   // A task's rows of a stay in the L2 cache.
   Index rows = equal_share(whole.m, divide_up(1 << 16, depth), kRowsAtOnce<Weight>);
   Index wanted = round_up(divide_up(whole.n, kTileRows * kTileColumns), Pool::shared().size());
