@@ -55,7 +55,7 @@ def prepack_weights(network: Decoder, in_bf16: bool = False) -> None:
 
 
 @contextmanager
-def prepacked_copy(network: Decoder) -> Iterator[None]:
+def prepacked_copy(network: Any) -> Iterator[None]:
     """Within it, a network that is being trained generates from a copy, with adapters merged."""
     with ExitStack() as undo:
         if _can_prepack(network):
