@@ -47,8 +47,9 @@ def test_every_token_gets_its_experts_values_and_gradients(picks, gathered, prec
     def mixture(x, weight, gates):
         with autocast(precision):
             dispatch = dispatched(picks)
-            rows = float_matmul(dispatch.spread(x), weight, None, dispatch.groups)
-            return dispatch.combine(rows * dispatch.spread_weights(gates).astype(rows.dtype))
+            rows, gates = dispatch.to_experts(x, gates)
+            rows = float_matmul(rows, weight, None, dispatch.groups)
+            return dispatch.combine(rows * gates.astype(rows.dtype))
 
     dy, chosen = random(len(picks), 40, seed=9), np.eye(6)[picks]
     expected = (
@@ -68,7 +69,8 @@ def test_every_token_gets_its_experts_values_and_gradients(picks, gathered, prec
 def test_neighbors_share_a_matmul_but_are_not_padded_to_a_busy_expert(loads, matmuls, monkeypatch):
     monkeypatch.setattr(grouped, "GATHERED_AT_ONCE", 0)
     dispatch = dispatched(np.arange(len(loads)).repeat(loads)[:, None], weights=2**23)
-    rows, weight = dispatch.spread(paddle.ones([sum(loads), 96])), paddle.ones([6, 96, 96])
+    rows, _ = dispatch.to_experts(paddle.ones([sum(loads), 96]), paddle.ones([sum(loads), 1]))
+    weight = paddle.ones([6, 96, 96])
     with simulator.record() as ran:
         grouped.grouped_linear(rows, weight, dispatch.groups)
     assert ran.launches("matmul") == matmuls and rows.shape[0] < 1.2 * sum(loads)

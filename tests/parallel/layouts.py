@@ -25,6 +25,7 @@ SETTINGS = [
     "trainer.save_model_step=5",
 ]
 LORA = ["model.lora.rank=4", "model.lora.lora_plus_scale=2"]
+RECOMPUTE = ["trainer.is_recompute=true"]
 BATCH_OF_64 = ["dataset_reader.train_reader.config.batch_size=16", "trainer.save_model_step=1"]
 
 ROUTER_LOSSES = [f"model.experts.{name}_loss=0.1" for name in ("balance", "z", "orthogonal")]
@@ -33,7 +34,7 @@ ROUTER_LOSSES = [f"model.experts.{name}_loss=0.1" for name in ("balance", "z", "
 def layout(dp=1, **keys):
     """The number of ranks, and the overrides that keep the global batch."""
     stated = [f"trainer.parallel.{key}={value}" for key, value in keys.items()]
-    ranks = dp * keys.get("tp_size", 1) * keys.get("pp_size", 1)
+    ranks = dp * keys.get("tp_size", 1) * keys.get("cp_size", 1) * keys.get("pp_size", 1)
     return ranks, *stated, f"trainer.gradient_accumulation_steps={4 // dp}"
 
 
@@ -124,3 +125,10 @@ def assert_matches_one_process(run="run", start=0):
         for key in ("loss", "grad_norm")
     ]
     print(f"loss within {errors[0]:.0e}, norm {errors[1]:.0e}, weights {off / moved:.0e}")
+
+
+def assert_same_routing(run, single):
+    for key in ("balance_loss", "z_loss", "expert_load_max", "expert_load_min"):
+        for phase in ("train", "dev"):
+            assert curve(run, key, phase) == pytest.approx(curve(single, key, phase), rel=1e-4)
+    assert min(curve(run, "expert_load_min")) == 0

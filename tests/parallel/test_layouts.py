@@ -12,10 +12,12 @@ from tests.language import write_decoder
 from tests.parallel.layouts import (
     BATCH_OF_64,
     LORA,
+    RECOMPUTE,
     ROUTER_LOSSES,
     SETTINGS,
     assert_each_matches_one_process,
     assert_matches_one_process,
+    assert_same_routing,
     layout,
     set_up,
     set_up_embedding,
@@ -30,7 +32,6 @@ from wenxin_appzoo.checkpoints.run_layout import read_metrics
 
 pytestmark = pytest.mark.slow
 
-RECOMPUTE = ["trainer.is_recompute=true"]
 SCRATCH = ["model.pretrained=null", "model.config_path=model/config.json"]
 CORRECTED = [*ROUTER_LOSSES, "model.experts.correction_rate=0.01"]
 TOWER = ["model.freeze_vision_tower=false"]
@@ -155,13 +156,6 @@ def assert_gradient_is_that_of_one_batch(folder):
         whole = "dataset_reader.train_reader.config.batch_size=64", "trainer.output_path=whole"
         train("embedding.json", 1, *whole, "trainer.max_steps=1")
         assert_same_gradient(first_gradient("run"), first_gradient("whole"))
-
-
-def assert_same_routing(run, single):
-    for key in ("balance_loss", "z_loss", "expert_load_max", "expert_load_min"):
-        for phase in ("train", "dev"):
-            assert curve(run, key, phase) == pytest.approx(curve(single, key, phase), rel=1e-4)
-    assert min(curve(run, "expert_load_min")) == 0
 
 
 def on_two_nodes(*overrides, check=True):

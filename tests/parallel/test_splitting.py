@@ -80,8 +80,9 @@ def test_an_encoder_under_stage_3_and_its_prediction_on_three_ranks(task):
         ("sft.json", ["pp_size=2", "pp_partition_method=type:llama"], "matches none of"),
         ("sft.json", ["pp_size=2", "pp_partition_method=type:("], "no regular expression"),
         ("sft.json", ["pp_size=2", "sharding_stage=3"], "do not combine with pp_size"),
-        ("sft.json", ["sequence_parallel=true"], "sequence_parallel: this is not supported"),
-        ("sft.json", ["ep_size=2"], "expert parallelism is not supported"),
+        ("sft.json", ["cp_size=3"], r"cp_size: 3 ranks cannot share the model's .*: 1, 2, 4\."),
+        ("sft.json", ["cp_size=4", "tp_size=2"], r"each TP rank's 2 attention heads .*: 1, 2\."),
+        ("task.json", ["cp_size=2"], "an encoder takes only"),
         ("task.json", ["tp_size=2"], "an encoder takes only"),
     ],
 )

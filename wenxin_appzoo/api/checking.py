@@ -151,4 +151,4 @@ def _check_with_model(config: Config, inputs: Inputs, data: dict[str, Examples])
 
 def _replicas(config: Config) -> int:
     layout = config.trainer.parallel
-    return layout.dp_size or math.ceil(launched_processes() / (layout.tp_size * layout.pp_size))
+    return layout.dp_size or math.ceil(launched_processes() / layout.replica_size)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.extras import TRACKERS, install_command, is_installed
 from wenxin_appzoo.common.files import why_unwritable
+from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import CALLBACKS
 from wenxin_appzoo.config import Config
@@ -14,6 +15,8 @@ from wenxin_appzoo.data.labels import UnknownLabels
 from wenxin_appzoo.data.mixing import dataset_losses
 from wenxin_appzoo.models.metric_names import metric_names, require_metric
 from wenxin_appzoo.models.model_options import Inputs, has_user_code
+from wenxin_appzoo.parallel.layout import settled
+from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.reports.sections import SECTIONS
 
 if TYPE_CHECKING:
@@ -33,6 +36,18 @@ def check_settings(config: Config) -> None:
         )
     if trainer.is_do_train:
         _check_loggers(config)
+
+
+def layout_of(config: Config, inputs: Inputs) -> Parallel:
+    """A run that does not train may be started on fewer ranks than its config trains on."""
+    ranks, network = launched_processes(), inputs.model.configure_network(inputs.saved.network)
+    stated = settled(config.trainer.parallel, network)[0]  # What the network rules out is reported.
+    layout, unused = settled(stated, network, ranks)
+    if ranks % layout.replica_size or ranks % (layout.ep_size * layout.pp_size):
+        log.info("trainer.parallel does not fit these processes, so each holds the whole model.")
+        return Parallel()
+    config.note_unused({f"trainer.parallel.{key}": why for key, why in unused.items()})
+    return layout
 
 
 def _check_loggers(config: Config) -> None:

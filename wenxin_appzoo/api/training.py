@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from wenxin_appzoo.api.exporting import export_run
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.api.out_of_memory import with_advice_on_memory
-from wenxin_appzoo.api.preparing import check_model, check_settings, load_data
+from wenxin_appzoo.api.preparing import check_model, check_settings, layout_of, load_data
 from wenxin_appzoo.api.reporting import report_inputs, report_results
 from wenxin_appzoo.api.scoring import load_prompts
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.run_layout import claimed
 from wenxin_appzoo.common.device_memory import explained
-from wenxin_appzoo.common.launch import is_first_rank, launched_processes
+from wenxin_appzoo.common.launch import is_first_rank
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import TRAINERS, user_types
 from wenxin_appzoo.common.runtime import load_paddle, set_up_device
@@ -23,7 +23,6 @@ from wenxin_appzoo.common.threads import only_run, turn
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.models.model_options import Inputs, has_user_code
-from wenxin_appzoo.parallel.options import Parallel
 
 if TYPE_CHECKING:
     from wenxin_appzoo.training.trainer import Trainer
@@ -67,7 +66,7 @@ def _run_on(
 
 def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) -> "Trainer":
     options, saved = config.trainer, inputs.saved
-    layout = _layout(config)
+    layout = layout_of(config, inputs)
     device = set_up_device(options.PADDLE_PLACE_TYPE, options.thread_num)
     from wenxin_appzoo.models.loading import build_model
     from wenxin_appzoo.models.precision import training_precision
@@ -110,15 +109,6 @@ def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) ->
     return TRAINERS.find(options.type)(
         options, Job(model, manifest, data, batching, parallel, device, options, prompts)
     )
-
-
-def _layout(config: Config) -> Parallel:
-    """A run that does not train may be started on fewer ranks than its config trains on."""
-    layout = config.trainer.parallel
-    if launched_processes() % (layout.tp_size * layout.pp_size):
-        log.info("trainer.parallel does not fit these processes, so each holds the whole model.")
-        return Parallel()
-    return layout
 
 
 def _train(trainer: "Trainer", config: Config, inputs: Inputs) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class ParamState:
     unrounded: Source | None = None  # Its source, if filling lost some of its bits.
     part: Part | None = None  # What this rank holds, if not all.
     group: Any = None  # The tensor-parallel ranks that hold the other parts.
+    by_expert: bool = False  # Its part is some of a stack's experts, whole.
     elsewhere: bool = False  # Another pipeline stage holds it.
     is_copy: bool = False  # An earlier stage holds it too, and counts and saves it.
     is_master: bool = False  # Its layer multiplies by a quantized copy of it.

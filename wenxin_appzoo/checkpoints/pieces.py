@@ -18,17 +18,25 @@ INDEX_SUFFIX = ".pieces.json"
 
 @dataclass(frozen=True)
 class Part:
-    """Of a tensor of `shape`, these `ranges` of one `axis`, or if that is None, of it flat."""
+    """Of a tensor of `shape`, these `ranges` of one `axis`, or if that is None, of it flat.
+
+    With a `span`, only that range of those values, flat. A flat piece may end in padding.
+    """
 
     shape: Sequence[int]
     axis: int | None
     ranges: Sequence[Sequence[int]]
+    span: Sequence[int] | None = None
 
     def take(self, whole: np.ndarray) -> np.ndarray:
-        return np.take(whole, self.indices(), axis=self.axis)
+        own = np.take(whole, self.indices(), axis=self.axis)
+        return own.reshape(-1)[slice(*self.span)] if self.span else own
 
     def put(self, whole: np.ndarray, piece: np.ndarray) -> None:
-        if self.axis is None:  # A flat piece may end in padding.
+        if self.span:
+            (start, stop), own = self.span, np.take(whole, self.indices(), axis=self.axis)
+            own.reshape(-1)[start:stop], piece = piece[: stop - start], own
+        if self.axis is None:
             whole.reshape(-1)[self.indices()] = piece[: len(self.indices())]
         else:
             whole.swapaxes(0, self.axis)[self.indices()] = piece.swapaxes(0, self.axis)

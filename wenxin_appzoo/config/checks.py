@@ -54,8 +54,10 @@ def check_for_training(block: Block, findings: Findings) -> None:
 
 def check_launch(block: Block, findings: Findings) -> None:
     parallel, launched = block.peek("trainer").peek("parallel"), launched_processes()
-    sizes = {key: parallel[key] for key in ("dp_size", "tp_size", "pp_size") if key in parallel}
-    if "train" not in phases_of(block) or findings.errors or not sizes:
+    is_strict = parallel.get("strict", True)
+    keys = "dp_size", "tp_size", *["cp_size"] * bool(is_strict), "pp_size"
+    sizes = {key: parallel[key] for key in keys if key in parallel}
+    if "train" not in phases_of(block) or findings.errors:
         return
     needed = math.prod(sizes.values())
     if launched != needed and ("dp_size" in sizes or launched % needed):
@@ -63,7 +65,17 @@ def check_launch(block: Block, findings: Findings) -> None:
         findings.error(
             parallel.where(next(iter(sizes))),
             f"{stated} needs {needed} ranks, but {launched} process(es) were started. Launch with "
-            f"`fleetrun --nproc_per_node {needed}`, or change the layout.",
+            f"`fleetrun --nproc_per_node {needed}`, or take the layout that `wenxin plan --devices "
+            f"{launched}` proposes.",
+        )
+    elif is_strict and (stage := launched // parallel.get("pp_size", 1)) % parallel.get(
+        "ep_size", 1
+    ):
+        size = parallel["ep_size"]
+        findings.error(
+            parallel.where("ep_size"),
+            f"{size} does not divide the {stage} rank(s) of a stage. Launch "
+            f"{launched // stage * math.lcm(stage, size)} ranks, or use {math.gcd(stage, size)}.",
         )
 
 

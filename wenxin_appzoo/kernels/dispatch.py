@@ -14,20 +14,28 @@ MOST_PADDING = 256  # Rows that are worth adding to save one launch.
 _PRODUCTS_PER_LAUNCH = 2**31  # About what an A100 multiplies while Python starts a matmul.
 
 
-class Dispatch:
-    """Sorts the tokens by expert. On an accelerator, rows of zeros even out the experts' loads.
+class Picks:
+    """`chosen` has each token's experts, as `[tokens, active]`. They come to the host, once."""
 
-    The loads decide shapes, so the picks must come to the host, once.
-    """
+    def __init__(self, chosen: Tensor, experts: int) -> None:
+        self.chosen, self._on_host = chosen, chosen.numpy().ravel()
+        self.loads = np.bincount(self._on_host, minlength=experts)
 
-    def __init__(self, picks: Tensor, experts: int, weights: int) -> None:
-        """`picks` is `[tokens, active]`. `weights` is the size of an expert's largest matrix."""
-        self.picks, active, chosen = picks, picks.shape[1], picks.numpy().ravel()
-        self.loads = np.bincount(chosen, minlength=experts)
-        self._on_cpu = picks.place.is_cpu_place()
-        launch = min(MOST_PADDING, _PRODUCTS_PER_LAUNCH // weights)
-        sizes, tile = (self.loads, 1) if self._on_cpu else padded_sizes(self.loads, launch)
-        order = np.argsort(chosen.astype(np.uint16), kind="stable")  # A radix sort, in 16 bits.
+    @cached_property
+    def shares(self) -> Tensor:
+        """The fraction of the tokens that each expert got."""
+        return paddle.to_tensor(self.loads / self.chosen.shape[0], "float32")
+
+
+class Dispatch(Picks):
+    """Sorts the tokens by expert. On an accelerator, rows of zeros even out the experts' loads."""
+
+    def __init__(self, chosen: Tensor, experts: int, weights: int) -> None:
+        """`weights` is the size of an expert's largest matrix."""
+        super().__init__(chosen, experts)
+        active, self._on_cpu = chosen.shape[1], chosen.place.is_cpu_place()
+        sizes, tile = self.sizes(weights)
+        order = np.argsort(self._on_host.astype(np.uint16), kind="stable")  # A radix sort.
         padding, rows = sizes - self.loads, np.empty_like(order)
         rows[order] = np.arange(len(order)) + (padding.cumsum() - padding).repeat(self.loads)
         places = np.full(sizes.sum(), len(order))  # Padding reads one past the end.
@@ -38,18 +46,16 @@ class Dispatch:
         self.groups = Grouping(sizes, None if self._on_cpu else owners, tile)
         self._is_padded = bool(padding.any())
 
-    @cached_property
-    def shares(self) -> Tensor:
-        """The fraction of the tokens that each expert got."""
-        return paddle.to_tensor(self.loads / self.picks.shape[0], "float32")
+    def sizes(self, weights: int) -> tuple[np.ndarray, int]:
+        """The rows that each expert gets, and a tile that divides them all."""
+        launch = min(MOST_PADDING, _PRODUCTS_PER_LAUNCH // weights)
+        return (self.loads, 1) if self._on_cpu else padded_sizes(self.loads, launch)
 
-    def spread(self, x: Tensor) -> Tensor:
-        """From a row for each token to the experts' rows."""
-        return paddle.gather(x, self._tokens) if self._on_cpu else _spread(x, self)
-
-    def spread_weights(self, weights: Tensor) -> Tensor:
-        """From `[tokens, active]` to one column."""
-        return self._gathered(weights.reshape([-1, 1]), self._places)
+    def to_experts(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """From a row for each token to the experts' rows, and a column of their weights."""
+        is_plain = self._on_cpu and not self._is_padded
+        rows = paddle.gather(x, self._tokens) if is_plain else _spread(x, self)
+        return rows, self._gathered(weights.reshape([-1, 1]), self._places)
 
     def combine(self, results: Tensor) -> Tensor:
         """For each token, the sum of its rows."""
@@ -65,21 +71,18 @@ class Dispatch:
         return self._gathered(x, self._tokens)
 
     def _sums(self, rows: Tensor) -> Tensor:
-        by_pick = paddle.gather(rows, self._rows).reshape([self.picks.shape[1], -1, rows.shape[1]])
+        by_pick = paddle.gather(rows, self._rows).reshape([self.chosen.shape[1], -1, rows.shape[1]])
         return paddle.add_n(by_pick.unbind())
 
 
 class OneToken:
     """The `Dispatch` of a single token, whose shapes are known without asking the device."""
 
-    def __init__(self, picks: Tensor) -> None:
-        self.picks, self.groups = picks, Grouping(None, picks.flatten())
+    def __init__(self, chosen: Tensor) -> None:
+        self.chosen, self.groups = chosen, Grouping(None, chosen.flatten())
 
-    def spread(self, x: Tensor) -> Tensor:
-        return x.tile([self.picks.shape[1], 1])
-
-    def spread_weights(self, weights: Tensor) -> Tensor:
-        return weights.reshape([-1, 1])
+    def to_experts(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return x.tile([self.chosen.shape[1], 1]), weights.reshape([-1, 1])
 
     def combine(self, results: Tensor) -> Tensor:
         return paddle.add_n(results.unsqueeze(1).unbind())

@@ -23,7 +23,7 @@ from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.networks.decoder import EMBEDDING
 from wenxin_appzoo.networks.params import WeightType
 from wenxin_appzoo.networks.vocabulary import TOKEN_AXES
-from wenxin_appzoo.parallel.layout import why_unsupported
+from wenxin_appzoo.parallel.layout import settled, why_unsupported
 from wenxin_appzoo.quantization.options import Quantization
 
 
@@ -241,7 +241,9 @@ def _check_network(options: ModelOptions, config: RunConfig, network: Network) -
         if any(network.params[name].quantizable for name in whole):
             message = "names a linear layer that model.quantization freezes. Adapt it instead."
             raise config.error("model.lora.modules_to_save", message)
-    if found := why_unsupported(trainer.parallel, network, options.lora):
+    layout, unused = settled(trainer.parallel, network)
+    config.note_unused({f"trainer.parallel.{key}": why for key, why in unused.items()})
+    if found := why_unsupported(layout, network, options.lora):
         raise config.error(f"trainer.parallel.{found[0]}", found[1])
     network.validate(vars(options), config)
     sizes = trainer.parallel.tp_size, trainer.parallel.sharding_stage

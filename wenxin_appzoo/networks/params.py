@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Any, Literal
 
-INPUTS, OUTPUTS = -2, -1  # The axes of a matrix. A third, in front, is one of experts.
+EXPERTS, INPUTS, OUTPUTS = 0, -2, -1  # The axes of a matrix. Only a stack has the first.
 WeightType = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -17,7 +17,7 @@ class ParamSpec:
     dtype: str = "float32"
     half: bool = False  # While it is frozen, it may be held in 16 bits.
     stays_fp32: bool = False  # Also in a 16-bit export.
-    split: int | None = None  # The axis that tensor parallelism cuts.
+    split: int | None = None  # The axis that tensor parallelism cuts, or expert parallelism.
     widths: tuple[int, ...] = ()  # Of the matrices that are fused along it, each cut on its own.
     partial_grad: bool = False  # It is whole, but each of those ranks finds a part of its gradient.
     shardable: bool = False  # By ZeRO-3, which has it whole only in its own layer's `forward`.
@@ -36,7 +36,7 @@ class ParamSpec:
         return () if self.split is None else self.widths or (self.shape[self.split],)
 
     def shape_on(self, ranks: int) -> tuple[int, ...]:
-        """What one of that many tensor-parallel ranks holds."""
+        """What one of that many ranks that split it holds."""
         shape = list(self.shape)
         if self.split is not None:
             shape[self.split] //= ranks

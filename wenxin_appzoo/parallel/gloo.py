@@ -36,9 +36,7 @@ def _stand_in_for_a_gpu(gloo: Any) -> None:
     for name in ("all_reduce", "send", "recv"):  # A CPU has no streams.
         setattr(gloo, f"{name}_on_calc_stream", partialmethod(getattr(gloo, name), sync_op=True))
     dist.ParallelEnv._device_id = 0
-    # These two operations of tensor parallelism have no CPU kernel.
-    mp_ops._C_ops = _Except(mp_ops._C_ops, c_identity=lambda x, *_: x.clone())
-    mp_ops._c_softmax_with_cross_entropy = _split_cross_entropy
+    mp_ops._c_softmax_with_cross_entropy = _split_cross_entropy  # It has no CPU kernel.
     # Sharding insists on a GPU, and on moving its buffers there.
     for module in (group_sharded_optimizer_stage2, group_sharded_stage3):
         module.core = _Except(core, is_compiled_with_cuda=lambda: True)

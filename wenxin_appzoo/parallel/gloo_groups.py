@@ -17,7 +17,14 @@ from paddle.base import core
 from wenxin_appzoo.common.errors import RankEnded
 
 _FIRST_PAIR = 1 << 20  # Both ranks must give their pair one number, which no other group has.
-_COLLECTIVES = ("all_reduce", "all_gather", "broadcast", "reduce", "barrier")
+_COLLECTIVES = (
+    "all_reduce",
+    "all_gather",
+    "all_gather_into_tensor",
+    "broadcast",
+    "reduce",
+    "barrier",
+)
 
 
 class _Meeting:

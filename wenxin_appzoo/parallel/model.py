@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from wenxin_appzoo.adapters.options import run_params
 from wenxin_appzoo.checkpoints.param_state import fill_all, held, on_host, state_of
 from wenxin_appzoo.checkpoints.pieces import Pieces
 from wenxin_appzoo.checkpoints.weights import trainable_state
@@ -17,13 +16,15 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.threads import give_way
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.kernels.precision import widened, working_copies
-from wenxin_appzoo.parallel.layout import layer_sizes
+from wenxin_appzoo.parallel.experts import spread_experts
+from wenxin_appzoo.parallel.layout import layer_sizes, split_params
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
 from wenxin_appzoo.parallel.partition import cut_points
 from wenxin_appzoo.parallel.pipeline import Pipeline, keep_stage, require_stages
 from wenxin_appzoo.parallel.ranks import Ranks
 from wenxin_appzoo.parallel.sharding import STAGES, zero3_slice
-from wenxin_appzoo.parallel.tensor import agree_on_gradients, split_tensors
+from wenxin_appzoo.parallel.tensor import add_collectives, agree_on_gradients, cut_parameters
+from wenxin_appzoo.parallel.tokens import split_tokens
 from wenxin_appzoo.quantization.layers import quantize_layers
 
 if TYPE_CHECKING:
@@ -39,9 +40,14 @@ class ParallelModel:
         self, model: "Model", ranks: Ranks, *, to_save: bool = False, filled: bool = True
     ) -> None:
         self.ranks, self._model, layout = ranks, model, ranks.layout
-        self.params = run_params(model.config, model.options.lora, layout.tp_size)
+        self.params = split_params(model.config, model.options.lora, layout)
+        cut_parameters(model, self.params, ranks.groups)
         if layout.tp_size > 1:
-            split_tensors(model, self.params)
+            add_collectives(model, self.params, ranks)
+        if layout.ep_size > 1:
+            spread_experts(model.network, ranks.groups.experts)
+        if ranks.groups.tokens.size > 1:
+            split_tokens(model.network, ranks.groups)
         if layout.pp_size > 1:
             require_stages(model)
             sizes = layer_sizes(model.config, model.options.lora)
@@ -76,7 +82,9 @@ class ParallelModel:
 
     def step(self) -> None:
         if self.ranks.layout.tp_size > 1:
-            agree_on_gradients(held(trainable_state(self._model)), self.params)
+            agree_on_gradients(
+                held(trainable_state(self._model)), self.params, self.ranks.groups.tensor
+            )
         self.data_parallel.step()
 
     def eval_batches(
@@ -122,7 +130,7 @@ class ParallelModel:
         """
         ranks, state = self.ranks, state_of(parameter)
         in_copy = (ranks.tp_rank == 0 or state.part is not None) and not state.is_copy
-        return in_copy and (alone or ranks.dp_rank == 0)
+        return in_copy and (alone or ranks.replicas_of(parameter).rank == 0)
 
     def weights(self, state: dict[str, Tensor]) -> Pieces:
         """What this rank saves of `state`."""

@@ -5,13 +5,20 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+import paddle
 import paddle.distributed as dist
+from numpy.typing import ArrayLike
+from paddle import Tensor
 from paddle.distributed import fleet
 
+from wenxin_appzoo.checkpoints.param_state import state_of
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
+from wenxin_appzoo.parallel.collectives import Group
 from wenxin_appzoo.parallel.gloo import adapt_to_cpu_ranks
 from wenxin_appzoo.parallel.gloo_groups import connect_neighbors
+from wenxin_appzoo.parallel.groups import Groups, make_groups
 from wenxin_appzoo.parallel.options import Parallel
 
 T = TypeVar("T")
@@ -20,7 +27,7 @@ _joined: dict[str, int] = {}  # Fleet starts once in a process.
 
 @dataclass(frozen=True)
 class Ranks:
-    """There are `dp_size` replicas of the model, each spread over `tp_size` x `pp_size` ranks.
+    """There are `dp_size` replicas of the model, each on `layout.replica_size` ranks.
 
     With one process, every method does the trivial thing.
     """
@@ -31,10 +38,11 @@ class Ranks:
     dp_rank: int = 0
     stage: int = 0
     tp_rank: int = 0
+    groups: Groups = Groups()
 
     @property
     def dp_size(self) -> int:
-        return self.size // (self.layout.tp_size * self.layout.pp_size)
+        return self.size // self.layout.replica_size
 
     @property
     def is_main(self) -> bool:
@@ -44,16 +52,35 @@ class Ranks:
     first = is_main
 
     @property
+    def leads_stage(self) -> bool:
+        """It is the first of the TP and CP ranks that run one micro-batch together."""
+        return self.tp_rank == 0 and self.groups.context.rank == 0
+
+    @property
     def is_logging_rank(self) -> bool:
         """One rank of each replica reports its rows."""
-        return self.tp_rank == 0 and self.stage == self.layout.pp_size - 1
+        return self.leads_stage and self.stage == self.layout.pp_size - 1
 
     @property
     def splits_weights(self) -> bool:
-        return self.size > self.dp_size or self.layout.sharding_stage == 3
+        return self.layout.splitting_key is not None
+
+    def replicas_of(self, parameter: Tensor) -> Group:
+        """The ranks that hold the same part of it, and so sum its gradient."""
+        return self.groups.expert_data if state_of(parameter).by_expert else self.groups.data
+
+    def stacked(self, numbers: ArrayLike) -> np.ndarray:
+        """Every rank's numbers, of one shape, as a row each. Also a barrier."""
+        own = np.asarray(numbers, np.float64)[None]
+        return (
+            own if self.size == 1 else self.groups.world.all_gather(paddle.to_tensor(own)).numpy()
+        )
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.stacked(flag).any())
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Also a barrier."""
+        """Every rank's value, on every rank. It is pickled, which is too slow for every step."""
         if self.size == 1:
             return [value]
         values: list[T] = []
@@ -62,23 +89,20 @@ class Ranks:
 
 
 def join_ranks(device: str, layout: Parallel | None) -> Ranks:
-    """With no `layout`, the ranks will only `gather`, and any will do."""
+    """`layout` is `settled`. With none, the ranks will only `gather`, and any will do."""
     size, wanted = launched_processes(), layout or Parallel()
-    dp_size = size // (wanted.tp_size * wanted.pp_size)
-    wanted = replace(wanted, sharding_stage=wanted.sharding_stage if dp_size > 1 else 0)
+    copies = size // (wanted.tp_size * wanted.pp_size)  # CP ranks hold the same weights too.
+    wanted = replace(wanted, sharding_stage=wanted.sharding_stage if copies > 1 else 0)
     if size == 1:
         return Ranks(wanted)
-    degrees = _degrees(wanted, dp_size)
+    degrees = _degrees(wanted, copies)
     if not _joined:
         _start_fleet(device, degrees)
-    elif layout is None:
-        return Ranks(wanted, dist.get_rank(), size, dist.get_rank())
-    elif degrees != _joined:
+    elif layout and degrees != _joined:
         raise UserError("trainer.parallel differs from this job's first run. Launch another job.")
-    groups = fleet.get_hybrid_communicate_group()
-    dp_rank = groups.get_data_parallel_rank() + groups.get_sharding_parallel_rank()
-    stage, tp_rank = groups.get_stage_id(), groups.get_model_parallel_rank()
-    return Ranks(wanted, dist.get_rank(), size, dp_rank, stage, tp_rank)
+    groups, rank = make_groups(wanted), dist.get_rank()
+    dp_rank, stage = groups.data.rank // wanted.cp_size, rank * wanted.pp_size // size
+    return Ranks(wanted, rank, size, dp_rank, stage, groups.tensor.rank, groups)
 
 
 def _degrees(layout: Parallel, dp_size: int) -> dict[str, int]:
@@ -96,6 +120,7 @@ def _start_fleet(device: str, degrees: dict[str, int]) -> None:
         adapt_to_cpu_ranks()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = dict(degrees)
+    strategy.hybrid_parallel_order.sort(key=lambda axis: axis != "pp")  # As `groups.py` has it.
     strategy.pipeline_configs = {"enable_partial_send_recv": False}  # Gloo has no such transfer.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Current global rank")  # Said of every other group.

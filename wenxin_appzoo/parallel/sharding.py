@@ -14,7 +14,6 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 from wenxin_appzoo.checkpoints.param_state import fill, fill_all, state_of
 from wenxin_appzoo.checkpoints.pieces import Part
@@ -42,8 +41,9 @@ class DataParallel:
 
     def step(self) -> None:
         """The optimizer sees the averaged gradients of the tensors that this rank steps."""
-        if self.ranks.dp_size > 1:
-            fused_allreduce_gradients(self.parameters, _groups())
+        for parameter in self.parameters if self.ranks.size > 1 else ():
+            total = self.ranks.replicas_of(parameter).all_reduce(parameter.grad)
+            total.scale_(1 / self.ranks.groups.data.size)
         self.optimizer.step()
         self._clear()
 

@@ -4,6 +4,7 @@ A layer keeps its `weight`, and gets another `matmul`. So it can be split and ad
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -115,6 +116,8 @@ def _own_part(codes: QuantizedWeight, weight: Tensor) -> QuantizedWeight:
     """The scales are those of the whole matrix, so that every layout rounds alike."""
     if (part := state_of(weight).part) is None:
         return codes
+    if state_of(weight).by_expert:
+        return replace(codes, levels=part.take(codes.levels), scales=part.take(codes.scales))
     if state_of(weight).is_split(OUTPUTS):
         return codes.outputs(part.indices())
     return codes.inputs(*part.ranges[0])

@@ -54,10 +54,9 @@ FIXED = {
 }
 
 _NO_EFFECT = {
-    "experts are split by tensor parallelism and ZeRO, and no token is dropped": """moe_group
-        use_moe use_expert_parallel expert_parallel_degree expert_tensor_parallel_degree
-        moe_multimodal_dispatch_use_allgather moe_with_send_router_loss expert_max_capacity
-        expert_min_capacity""",
+    "moe_group or expert_parallel_degree places whole experts, and no token is dropped": """use_moe
+        use_expert_parallel expert_tensor_parallel_degree moe_multimodal_dispatch_use_allgather
+        moe_with_send_router_loss expert_max_capacity expert_min_capacity""",
     "a token always goes to the best experts of its own modality": "moe_gate moe_use_hard_gate",
     "ERNIEKit applies it to the first block's router, and no published model has one": (
         "moe_gate_lr_ratio"
@@ -95,10 +94,9 @@ _NO_EFFECT = {
     "gradient checkpointing covers whole blocks": """recompute_granularity recompute_use_reentrant
         no_recompute_layers refined_recompute offload_recompute_inputs use_recompute_mtp
         use_recompute_moe""",
-    "there is no sequence parallelism; for long rows, set recompute": """sequence_parallel
-        sequence_parallel_config use_sp_callback fuse_sequence_parallel_allreduce
-        sep_parallel_degree context_parallel_degree split_inputs_sequence_dim""",
     "it tunes ERNIEKit's own engine": """tensor_parallel_config pipeline_parallel_config
+        sequence_parallel_config use_sp_callback fuse_sequence_parallel_allreduce
+        split_inputs_sequence_dim
         sharding_parallel_config data_parallel_config virtual_pp_degree add_tail_layers
         hybrid_parallel_topo_order sharding_parallel_mesh_dimension sharding_comm_buffer_size_MB
         enable_auto_parallel split_norm_comm ddp_find_unused_parameters local_rank release_grads

@@ -1,11 +1,10 @@
-"""ERNIEKit's keys for the length of a run, its intervals, its folder and its ranks."""
+"""ERNIEKit's keys for the length of a run, its intervals and its folder."""
 
 from wenxin_appzoo.common.config.block import Block
 from wenxin_appzoo.dialects import flat, loggers
 from wenxin_appzoo.dialects.erniekit.catalog import FP8_KEYS, QUANTIZED_TYPES
+from wenxin_appzoo.dialects.erniekit.parallel import translate_parallel
 from wenxin_appzoo.dialects.keys import Keys
-
-_SHARDING_STAGES = {"stage1": 1, "stage2": 2, "stage3": 3}
 
 
 def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[str]:
@@ -19,7 +18,7 @@ def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[s
     keys.move("gradient_accumulation_steps", trainer, "gradient_accumulation_steps")
     _precision(keys, trainer, config.open("model"))
     flat.translate_folder(keys, trainer)
-    _parallel(keys, trainer.open("parallel"))
+    translate_parallel(keys, trainer.open("parallel"))
 
     epoch = _length(keys, config, "train" in phases)
     flat.translate_logging(keys, trainer, epoch)
@@ -73,40 +72,6 @@ def _quantization(keys: Keys, kind: str, quantization: Block) -> None:
     keys.move("apply_online_actscale_step", quantization, "live_scale_steps")
     keys.move("actscale_moving_rate", quantization, "scale_moving_rate")
     keys.ignore(FP8_KEYS.split(), "the forward pass is in E4M3, and gradients are not quantized")
-
-
-def _parallel(keys: Keys, parallel: Block) -> None:
-    degrees = {"tensor_parallel_degree": "tp_size", "pipeline_parallel_degree": "pp_size"}
-    for key, ours in degrees.items():
-        if (size := keys.take(key, int, 1)) > 1:
-            keys.give(key, parallel, ours, size)
-    if parallel.get("pp_size", 1) == 1:
-        keys.ignore("pp_seg_method", "there is no pipeline")
-    else:
-        _pipeline_cuts(keys, parallel)
-
-    words = keys.take("sharding", str, "").split()
-    if unknown := [word for word in words if word not in (*_SHARDING_STAGES, "offload")]:
-        keys.refuse("sharding", f"'{unknown[0]}' is not one of: stage1, stage2, stage3, offload.")
-    stage = max((_SHARDING_STAGES.get(word, 0) for word in words), default=0)
-    if keys.take("sharding_parallel_degree", int) == 1 and stage:
-        keys.no_effect("sharding", "sharding_parallel_degree is 1")
-    elif stage:
-        keys.give("sharding", parallel, "sharding_stage", stage)
-    offloads = {
-        key: keys.take(key, bool) for key in ("offload_optim", "tensorwise_offload_optimizer")
-    }
-    for key, is_on in (offloads | {"sharding": "offload" in words}).items():
-        if is_on:
-            keys.give(key, parallel, "offload_optimizer", True)
-
-
-def _pipeline_cuts(keys: Keys, parallel: Block) -> None:
-    method = keys.take("pp_seg_method", str | list[int], "layer:")
-    if method != "uniform" and not str(method).startswith("layer:"):
-        keys.no_effect("pp_seg_method", "each stage gets the same number of blocks")
-    ours = "uniform" if method == "uniform" else "type:TransformerBlock"
-    keys.give("pp_seg_method", parallel, "pp_partition_method", ours)
 
 
 def _length(keys: Keys, config: Block, trains: bool) -> int | None:

@@ -13,7 +13,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from wenxin_appzoo.kernels.dispatch import Dispatch
+from wenxin_appzoo.kernels.dispatch import Dispatch, Picks
 from wenxin_appzoo.kernels.native import Backward, differentiable
 
 
@@ -21,12 +21,13 @@ class Routing(NamedTuple):
     router: Tensor  # `[hidden, experts]`
     logits: Tensor
     scores: Tensor
-    dispatch: Dispatch
+    picks: Picks
+    is_blank: bool = False  # Its one token is there only to keep the ranks in step.
 
 
 def _balance(routing: Routing) -> Tensor:
     """It equals the number of active experts when all are used alike."""
-    return routing.scores.shape[1] * (routing.dispatch.shares * routing.scores.mean(axis=0)).sum()
+    return routing.scores.shape[1] * (routing.picks.shares * routing.scores.mean(axis=0)).sum()
 
 
 def _z(routing: Routing) -> Tensor:
@@ -60,7 +61,9 @@ class RouterStats:
 
     def note(self, place: Place, routing: Routing, carrier: Tensor) -> Tensor:
         """`carrier` again. A gradient that reaches it also sets off those of the losses."""
-        self.loads[place] = routing.dispatch.loads
+        if routing.is_blank:
+            return carrier
+        self.loads[place] = routing.picks.loads
         losses = {name: LOSSES[name](routing) for name in self.factors}
         self.losses |= {(place, name): loss.detach() for name, loss in losses.items()}
         weighted = [loss * self.factors[name] for name, loss in losses.items()]

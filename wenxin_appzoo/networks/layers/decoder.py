@@ -51,6 +51,13 @@ class Context:
             self._angles[rope] = Angles(cos, sin, rope.interleaved)
         return self._angles[rope]
 
+    def narrowed(
+        self, wanted: Tensor, hidden: Tensor, mixed: Tensor
+    ) -> tuple["Context", Tensor, Tensor]:
+        """After the last attention: itself, the states and that result, for `wanted` alone."""
+        own = self if self.pools is None else replace(self, pools=self.pools[wanted.numpy()])
+        return own, paddle.gather(hidden, wanted), paddle.gather(mixed, wanted)
+
 
 class Decoder(Layer):
     arrange = staticmethod(packed_tokens)
@@ -153,9 +160,7 @@ class DecoderBlock(Layer):
     def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
         mixed = self.attend(self.attention_norm(hidden), context)
         if wanted is not None:
-            hidden, mixed = paddle.gather(hidden, wanted), paddle.gather(mixed, wanted)
-            if context.pools is not None:
-                context = replace(context, pools=context.pools[wanted.numpy()])
+            context, hidden, mixed = context.narrowed(wanted, hidden, mixed)
         if self.attention_out_norm is None:
             hidden = self.attention_out(mixed, hidden)
         else:

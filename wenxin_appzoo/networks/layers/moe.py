@@ -16,6 +16,7 @@ from wenxin_appzoo.kernels.ordering import in_sequence
 from wenxin_appzoo.kernels.precision import autocast
 from wenxin_appzoo.networks.layers.balance import Place, RouterStats, Routing
 from wenxin_appzoo.networks.layers.basic import Layer
+from wenxin_appzoo.networks.specs import ExpertsSpec
 
 POOLS = ("text", "vision")
 
@@ -48,10 +49,10 @@ class Moe(Layer):
         if self.shared is not None:
             residual, x = in_sequence(self.shared(x, residual), x)
 
-        def run(row: int, tokens: Tensor, counted: bool = True) -> Tensor:
+        def run(row: int, tokens: Tensor, is_blank: bool = False) -> Tensor:
             correction = 0.0 if self.correction is None else self.correction.weight[row]
-            place = block, POOLS[row]
-            return getattr(self, POOLS[row])(tokens, correction, stats if counted else None, place)
+            pool = POOLS[row]
+            return getattr(self, pool)(tokens, correction, stats, (block, pool), is_blank)
 
         routed = run(0, x) if pools is None else _by_pool(run, x, pools)
         return routed if residual is None else residual + routed
@@ -66,7 +67,7 @@ def _by_pool(run: Callable[..., Tensor], x: Tensor, pools: np.ndarray) -> Tensor
     for row, own in enumerate(members):
         if results:
             results[-1], x = in_sequence(results[-1], x)
-        results.append(run(row, paddle.gather(x, own), counted=row in pools))
+        results.append(run(row, paddle.gather(x, own), is_blank=row not in pools))
     return paddle.gather(paddle.concat(results), order)
 
 
@@ -83,8 +84,17 @@ def _pool_indices(pools: bytes, device: str) -> list[Tensor]:
 
 
 class RoutedExperts(Layer):
+    def __init__(self, spec: ExpertsSpec) -> None:
+        super().__init__(spec)
+        self.dispatcher: Any = Dispatch  # Expert parallelism puts another in its place.
+
     def forward(
-        self, x: Tensor, correction: Tensor | float, stats: RouterStats | None, place: Place
+        self,
+        x: Tensor,
+        correction: Tensor | float,
+        stats: RouterStats | None,
+        place: Place,
+        is_blank: bool = False,
     ) -> Tensor:
         count, size = self.spec.down.experts, self.spec.gate_up.inputs * self.spec.gate_up.outputs
         with autocast("fp32"):  # In 16 bits, near ties would pick other experts.
@@ -99,12 +109,13 @@ class RoutedExperts(Layer):
             dispatch: Any = stats and stats.first_passes.pop(place, None)
             if not dispatch:
                 is_alone = x.shape[0] == 1 and not (stats or x.place.is_cpu_place())
-                dispatch = OneToken(pick()) if is_alone else Dispatch(pick(), count, size)
-            weights = self._normalized(paddle.index_sample(scores, dispatch.picks))
+                is_alone &= self.dispatcher is Dispatch
+                dispatch = OneToken(pick()) if is_alone else self.dispatcher(pick(), count, size)
+            weights = self._normalized(paddle.index_sample(scores, dispatch.chosen))
             if stats:
                 if self.training and not paddle.is_grad_enabled():
                     stats.first_passes[place] = dispatch
-                routing = Routing(self.router.weight, logits, scores, dispatch)
+                routing = Routing(self.router.weight, logits, scores, dispatch, is_blank)
                 weights = stats.note(place, routing, weights)
         return self.wrapped(partial(self._run_chosen, dispatch))(x, weights)
 
@@ -114,9 +125,9 @@ class RoutedExperts(Layer):
         return weights / weights.sum(axis=1, keepdim=True).clip(min=self.spec.norm_min)
 
     def _run_chosen(self, dispatch: Dispatch | OneToken, x: Tensor, weights: Tensor) -> Tensor:
-        inner = swiglu(self.gate_up(dispatch.spread(x), None, dispatch.groups))
-        weights = dispatch.spread_weights(weights).astype(inner.dtype)
-        return dispatch.combine(self.down(inner * weights, None, dispatch.groups))
+        x, weights = dispatch.to_experts(x, weights)
+        x = swiglu(self.gate_up(x, None, dispatch.groups))
+        return dispatch.combine(self.down(x * weights.astype(x.dtype), None, dispatch.groups))
 
     def _run_all(self, x: Tensor, weights: Tensor) -> Tensor:
         """No shape in a static graph depends on values, so all experts run on all tokens."""

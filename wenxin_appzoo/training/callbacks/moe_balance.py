@@ -36,6 +36,8 @@ class MoeBalance(Callback):
     def on_batch_begin(self, batch: Examples, weight: float) -> None:
         if weight:
             self._watch(batch, weight)
+        else:  # Under expert parallelism, all ranks must keep their first passes, or none.
+            self.model.network.router_stats = RouterStats({})
 
     def on_eval_batch_begin(self, batch: Examples) -> None:
         self._watch(batch, 0.0)
@@ -104,9 +106,9 @@ class MoeBalance(Callback):
         return self._summed(own)
 
     def _summed(self, own: Any) -> Any:
-        """Tensor-parallel ranks route alike, so one of them counts."""
+        """The TP and CP ranks of a stage know the same, so one of them counts."""
         totals: Any = Counter()
-        for part in self.ranks.gather(dict(own) if self.ranks.tp_rank == 0 else {}):
+        for part in self.ranks.gather(dict(own) if self.ranks.leads_stage else {}):
             for key, value in part.items():
                 totals[key] = totals[key] + value
         return totals
