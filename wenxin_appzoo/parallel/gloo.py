@@ -18,6 +18,8 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
 )
 
 from wenxin_appzoo.common.log import log
+from wenxin_appzoo.parallel.adjoints import join
+from wenxin_appzoo.parallel.collectives import GlooGroup
 from wenxin_appzoo.parallel.gloo_groups import repair_groups
 
 _TRIED_VERSIONS = ("3.2.", "3.3.")
@@ -53,9 +55,9 @@ def _split_cross_entropy(logits: Tensor, labels: Tensor, group: Any, ignore_inde
     places = labels.reshape([-1, 1]) - group.rank * width
     inside = ((places >= 0) & (places < width)).astype(logits.dtype)
     picked = paddle.take_along_axis(logits, places.clip(0, width - 1), axis=1) * inside
-    totals = paddle.logsumexp(logits, axis=1, keepdim=True) * paddle.eye(group.nranks)[group.rank]
-    joined = mp_ops._mp_allreduce(paddle.concat([picked, totals], axis=1), group=group)
-    return paddle.logsumexp(joined[:, 1:], axis=1, keepdim=True) - joined[:, :1]
+    totals = paddle.logsumexp(logits, axis=1, keepdim=True)
+    joined = join(paddle.stack([picked, totals])[None], GlooGroup(group))
+    return paddle.logsumexp(joined[:, 1], axis=0) - joined[:, 0].sum(axis=0)
 
 
 class _Except:
