@@ -150,7 +150,7 @@ def _for_routers(whole: Context, split: Split) -> dict[str, Any]:
     groups, pools, stats = split.groups, whole.pools, whole.router_stats
     group = groups.tokens if groups.experts.size > 1 else groups.context
     pools = None if pools is None else pools[split.places].reshape(group.size, -1)
-    if stats and group.size > 1:
+    if stats:
         stats = _SplitStats(**vars(stats), split=split, group=group, pools=pools)
     return {"pools": None if pools is None else pools[group.rank], "router_stats": stats}
 
