@@ -239,6 +239,12 @@ MIXED = [{"path": "a", "weight": 0.8}, {"path": "c", "weight": 0.2}]
             "trainer.parallel",
             {"pp_size": 2, "pp_partition_method": "type:TransformerBlock"},
         ),
+        ("sequence_parallel=true sep_parallel_degree=2 moe_group=mp", "trainer.parallel", {}),
+        (
+            "tensor_parallel_degree=4 sequence_parallel=1 moe_group=mp sep_parallel_degree=2",
+            "trainer.parallel",
+            {"tp_size": 4, "sequence_parallel": True, "cp_size": 2, "ep_size": 4, "strict": False},
+        ),
         ("max_steps=9 trainer.max_steps=2", "trainer.max_steps", 2),
         (
             f"train_dataset_path= train_dataset_prob=1 {TRAIN}.data_path=b",

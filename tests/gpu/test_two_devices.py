@@ -1,9 +1,10 @@
-"""Real `fleetrun` jobs in bf16 on two devices, held to one device."""
+"""Real `fleetrun` jobs in bf16 on several devices, held to one device."""
 
 import os
 import pickle
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
@@ -11,8 +12,8 @@ import wenxin_appzoo as wenxin
 from tests.gpu import simulator
 from tests.gpu.support import ON_DEVICE
 from tests.language import write_language_tasks
-from tests.parallel.layouts import layout
-from tests.support import ROOT, curve, shell
+from tests.parallel.layouts import JOB, LORA, RECOMPUTE, ROUTER_LOSSES, layout, set_up_experts
+from tests.support import ROOT, curve, shell, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("precision", ["bf16"], indirect=True)]
 SETTINGS = [
@@ -29,12 +30,12 @@ LAYOUTS = {
 }
 
 
-def two_devices():
+def two_devices(count=2):
     """The variables of a job that has them."""
     if simulator.current():
-        return simulator.environment(os.environ["SIMULATOR_DEVICE"], devices=2)
-    if paddle.device.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+        return simulator.environment(os.environ["SIMULATOR_DEVICE"], devices=count)
+    if paddle.device.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
     return {"PYTHONPATH": str(ROOT)}
 
 
@@ -55,3 +56,40 @@ def test_a_layout_follows_one_devices_curve(here, decoder, name, precision):
         micro_batches = 2 if name in ("dp", "zero3") else 3
         assert ran.launches("flashmask_attention", "bfloat16") == blocks * micro_batches
         assert ran.collectives(collective, "*float*") > 0
+
+
+# The layouts of a job have the same `tp_size` and `pp_size`.
+SPLIT_JOBS = {
+    "tp": [
+        (layout(tp_size=2, sequence_parallel=True), []),
+        (layout(tp_size=2, ep_size=2), [*LORA, *RECOMPUTE]),
+    ],
+    "cp": [(layout(cp_size=2), RECOMPUTE), (layout(2, ep_size=2), RECOMPUTE)],
+    "pp": [(layout(tp_size=2, pp_size=2, ep_size=2), RECOMPUTE)],
+}
+
+
+@pytest.mark.parametrize("name", SPLIT_JOBS)
+def test_sp_cp_and_ep_follow_one_devices_curve(here, name, precision):
+    set_up_experts(here)
+    common, cases = [*SETTINGS, *ROUTER_LOSSES, "trainer.max_steps=10"], SPLIT_JOBS[name]
+    runs = [
+        (str(here), "sft.json", [*common, *split, *more, f"trainer.output_path=run{number}"])
+        for number, ((_, *split), more) in enumerate(cases)
+    ]
+    ranks = cases[0][0][0]
+    launch = "fleetrun", "--devices", ",".join(map(str, range(ranks))), "--log_dir", "log"
+    shell(*launch, write("job.py", JOB.format(runs)), **two_devices(ranks))
+
+    for number, (_, more) in enumerate(cases):
+        for kind in ("fp32", precision):
+            own = f"trainer.precision={kind}", f"trainer.output_path={kind}-{number}"
+            wenxin.train("sft.json", [*common, *layout()[1:], *more, *own])
+        for key in ("loss", "grad_norm"):
+            ours, alone, exact = (
+                np.array(curve(f"{run}{number}", key)) for run in ("run", "bf16-", "fp32-")
+            )
+            # Rounding also tips a router's near ties, so its size is measured and not assumed.
+            off, rounding = np.abs(ours / alone - 1).max(), np.abs(alone / exact - 1).max()
+            print(f"{cases[number][0][1:]} {key}: within {off:.1e}, bf16 within {rounding:.1e}")
+            assert off <= 2 * rounding < 0.2

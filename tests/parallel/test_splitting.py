@@ -7,7 +7,14 @@ import pytest
 
 import wenxin_appzoo as wenxin
 from tests.language import FACTS
-from tests.parallel.layouts import assert_matches_one_process, layout, set_up, train, train_alone
+from tests.parallel.layouts import (
+    assert_matches_one_process,
+    layout,
+    set_up,
+    set_up_experts,
+    train,
+    train_alone,
+)
 from tests.resuming import watched
 from tests.support import TASKS, checkpoint, curve, fleetrun, read, shell
 from wenxin_appzoo.api import check, infer
@@ -95,9 +102,39 @@ def test_what_cannot_work_is_refused_without_weights(
         check(config, ["model.pretrained=bare", *(f"{PARALLEL}.{each}" for each in settings)])
 
 
-def test_a_layout_must_fit_the_launch(language_tasks):
-    with pytest.raises(UserError, match=r"tp_size 2 x pp_size 2 needs 4 ranks, but 1 process"):
-        wenxin.train("sft.json", [f"{PARALLEL}.tp_size=2", f"{PARALLEL}.pp_size=2"])
+def test_experts_are_dealt_out_evenly_or_not_at_all(here, said):
+    set_up_experts(here)
+    reason = "3 does not divide the model's 8 experts. These do: 1, 2, 4, 8"
+    with pytest.raises(UserError, match=f"expert_model_parallel_size: {reason}"):
+        check("sft.json", [f"{PARALLEL}.expert_model_parallel_size=3"])
+    check("sft.json", [f"{PARALLEL}.ep_size=3", f"{PARALLEL}.strict=false"])
+    assert reason in said()
+
+
+@pytest.mark.parametrize(
+    "settings, reason",
+    [
+        (["sequence_parallel=true"], "sequence_parallel: tp_size is 1"),
+        (["ep_size=2", "strict=false"], "ep_size: the model has no experts"),
+        (["cp_size=2", "strict=false"], "cp_size: it needs a multiple of 2 ranks, and there are 1"),
+    ],
+)
+def test_a_key_that_cannot_take_effect_is_reported(language_tasks, said, settings, reason):
+    wenxin.train("sft.json", ["trainer.max_steps=1", *(f"{PARALLEL}.{it}" for it in settings)])
+    assert reason in said()
+
+
+@pytest.mark.parametrize(
+    "settings, reason",
+    [
+        (["tp_size=2", "pp_size=2"], "tp_size 2 x pp_size 2 needs 4 ranks, but 1 process"),
+        (["cp_size=2"], "cp_size 2 needs 2 ranks, .* `wenxin plan --devices 1`"),
+        (["ep_size=2"], "ep_size: 2 does not divide the 1 rank.* Launch 2 ranks, or use 1"),
+    ],
+)
+def test_a_layout_must_fit_the_launch(language_tasks, settings, reason):
+    with pytest.raises(UserError, match=reason):
+        wenxin.train("sft.json", [f"{PARALLEL}.{each}" for each in settings])
     assert not Path("run").exists()
 
 
