@@ -151,5 +151,6 @@ def _log_probs(
     )
     # Autograd holds about four tensors of the size of a chunk's logits.
     step = max(1, log_probs.rows_at_once(head, tied) // 4)
-    chunks = (slice(start, start + step) for start in range(0, hidden.shape[0], step))
-    return paddle.concat([run(hidden[rows], targets[rows]) for rows in chunks])
+    sizes = [min(step, hidden.shape[0] - start) for start in range(0, hidden.shape[0], step)]
+    # The gradient of each slice would be as large as the whole.
+    return paddle.concat(list(map(run, paddle.split(hidden, sizes), paddle.split(targets, sizes))))
