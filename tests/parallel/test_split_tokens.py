@@ -127,7 +127,6 @@ def test_a_layout_matches_one_process(here, alone, monkeypatch, job):
 
 def test_checkpoints_move_between_these_layouts_and_the_others(here, alone, monkeypatch):
     monkeypatch.chdir(folder := alone("experts"))
-    run = partial(train, "sft.json")
 
     def going_on(source, name):
         start = f"trainer.load_checkpoint={checkpoint(source, 5)}"
@@ -143,7 +142,15 @@ def test_checkpoints_move_between_these_layouts_and_the_others(here, alone, monk
             (folder, "sft.json", [*spread, *going_on(here / "split", "to spread")]),
         ],
     )
-    run(*layout(cp_size=2, ep_size=2), *going_on(here / "split", "to cp"))
-    run(*layout(), *going_on(here / "spread", "to one"))
-    for name in ("to split", "to spread", "to cp", "to one"):
+    (_, *cp), (_, *dp) = layout(cp_size=2, ep_size=2), layout(2, strict=False, cp_size=2)
+    train_in_one_job(
+        ranks,
+        [
+            (folder, "sft.json", [*cp, *going_on(here / "split", "to cp")]),
+            # As for ERNIEKit's key, in a run that began while it was ignored.
+            (folder, "sft.json", [*dp, *going_on(here / "spread", "to dp")]),
+        ],
+    )
+    train("sft.json", *layout(), *going_on(here / "spread", "to one"))
+    for name in ("to split", "to spread", "to cp", "to dp", "to one"):
         assert_matches_one_process(here / name, start=5)

@@ -1,11 +1,13 @@
 """A run's data, and what it refuses before its first step. `wenxin check` does the same."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.extras import TRACKERS, install_command, is_installed
-from wenxin_appzoo.common.files import why_unwritable
+from wenxin_appzoo.common.files import read_json, why_unwritable
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.registry import CALLBACKS
@@ -42,12 +44,25 @@ def layout_of(config: Config, inputs: Inputs) -> Parallel:
     """A run that does not train may be started on fewer ranks than its config trains on."""
     ranks, network = launched_processes(), inputs.model.configure_network(inputs.saved.network)
     stated = settled(config.trainer.parallel, network)[0]  # What the network rules out is reported.
+    if not stated.strict and stated.cp_size > 1 and _began_without_cp(config, inputs, ranks):
+        config.note_unused({"trainer.parallel.cp_size": "the resumed run has no ranks to spare"})
+        stated = replace(stated, cp_size=1)
     layout, unused = settled(stated, network, ranks)
     if ranks % layout.replica_size or ranks % (layout.ep_size * layout.pp_size):
         log.info("trainer.parallel does not fit these processes, so each holds the whole model.")
         return Parallel()
     config.note_unused({f"trainer.parallel.{key}": why for key, why in unused.items()})
     return layout
+
+
+def _began_without_cp(config: Config, inputs: Inputs, ranks: int) -> bool:
+    """A release that ignored ERNIEKit's key made replicas of those ranks."""
+    if not (inputs.resumed and config.trainer.is_do_train):
+        return False
+    trainer, batch_size = config.trainer, inputs.readers["train"].options.config.batch_size
+    replicas = ranks // (trainer.parallel.tp_size * trainer.parallel.pp_size)
+    began = read_json(inputs.resumed / STATE_FILE)["course"].get("global batch size")
+    return began == batch_size * trainer.gradient_accumulation_steps * replicas
 
 
 def _check_loggers(config: Config) -> None:

@@ -54,11 +54,12 @@ def check_for_training(block: Block, findings: Findings) -> None:
 
 def check_launch(block: Block, findings: Findings) -> None:
     parallel, launched = block.peek("trainer").peek("parallel"), launched_processes()
-    is_strict = parallel.get("strict", True)
-    keys = "dp_size", "tp_size", *["cp_size"] * bool(is_strict), "pp_size"
-    sizes = {key: parallel[key] for key in keys if key in parallel}
     if "train" not in phases_of(block) or findings.errors:
         return
+    keys, is_strict = ("dp_size", "tp_size", "cp_size", "pp_size"), parallel.get("strict", True)
+    sizes = {key: parallel[key] for key in keys if key in parallel}
+    if not is_strict and launched % math.prod(sizes.values()):
+        sizes.pop("cp_size", None)
     needed = math.prod(sizes.values())
     if launched != needed and ("dp_size" in sizes or launched % needed):
         stated = " x ".join(f"{key} {size}" for key, size in sizes.items())

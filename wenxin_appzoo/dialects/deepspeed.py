@@ -1,5 +1,6 @@
 """The commonly used parts of a DeepSpeed config, with its defaults."""
 
+import math
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -44,11 +45,11 @@ def check_global_batch(deepspeed: Keys, config: Block, launched: int | None) -> 
         deepspeed.ignore("train_batch_size", "no train_reader makes batches by rows")
     total, parallel = deepspeed.take("train_batch_size", int, minimum=1), trainer.peek("parallel")
     rows, steps = train.get("batch_size"), trainer.get("gradient_accumulation_steps", 1)
-    tp, pp, dp = (parallel.get(key, 1) for key in ("tp_size", "pp_size", "dp_size"))
-    if not all(isinstance(n, int) and n > 0 for n in (total, rows, steps, tp, pp, dp)):
+    dp, *sizes = (parallel.get(key, 1) for key in ("dp_size", "tp_size", "cp_size", "pp_size"))
+    if not all(isinstance(n, int) and n > 0 for n in (total, rows, steps, dp, *sizes)):
         return  # Unset, or reported by validation.
     if "dp_size" not in parallel:
-        dp = max(1, launched // (tp * pp) if launched else total // (rows * steps))
+        dp = max(1, launched // math.prod(sizes) if launched else total // (rows * steps))
     if total != rows * steps * dp:
         deepspeed.refuse(
             "train_batch_size",

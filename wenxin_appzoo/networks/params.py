@@ -20,6 +20,7 @@ class ParamSpec:
     split: int | None = None  # The axis that tensor parallelism cuts, or expert parallelism.
     widths: tuple[int, ...] = ()  # Of the matrices that are fused along it, each cut on its own.
     partial_grad: bool = False  # It is whole, but each of those ranks finds a part of its gradient.
+    by_expert: bool = False  # In a run: it is expert parallelism that cuts it.
     shardable: bool = False  # By ZeRO-3, which has it whole only in its own layer's `forward`.
     trainable: bool = True
     adaptable: bool = False

@@ -71,7 +71,9 @@ def split_params(
     if parallel.ep_size > 1:
         stacks = [path for path, it in specs if isinstance(it, LinearSpec) and it.experts]
         for name in _below(stacks, params):
-            params[name] = replace(params[name], split=EXPERTS, widths=(), partial_grad=False)
+            params[name] = replace(
+                params[name], by_expert=True, split=EXPERTS, widths=(), partial_grad=False
+            )
     for name in on_own_tokens(network, parallel, params):
         params[name] = replace(params[name], partial_grad=params[name].split is None)
     return params
@@ -129,8 +131,9 @@ def _why_no_cp(parallel: Parallel, network: Network, ranks: int | None = None) -
         heads = f"{queries} attention heads and {keys} KV heads"
         own = f"each TP rank's {heads}" if parallel.tp_size > 1 else f"the model's {heads}"
         return f"{size} ranks cannot share {own}. {_those_that(fits, queries)}"
-    if ranks and ranks % parallel.replica_size:
-        return f"it needs a multiple of {parallel.replica_size} ranks, and there are {ranks}."
+    needed = parallel.replica_size * (parallel.dp_size or 1)
+    if ranks and ranks % needed:
+        return f"it needs a multiple of {needed} ranks, and there are {ranks}."
     return None
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wenxin_appzoo.common.config.options import option
-from wenxin_appzoo.networks.params import EXPERTS, ParamSpec
+from wenxin_appzoo.networks.params import ParamSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,4 +76,4 @@ class Parallel:
 
     def parts_of(self, spec: ParamSpec) -> int:
         """Into how many a parameter is cut along its `split` axis."""
-        return 1 if spec.split is None else self.ep_size if spec.split == EXPERTS else self.tp_size
+        return 1 if spec.split is None else self.ep_size if spec.by_expert else self.tp_size

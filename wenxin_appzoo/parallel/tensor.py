@@ -17,7 +17,7 @@ from paddle.distributed.fleet import meta_parallel
 from wenxin_appzoo.checkpoints.param_state import state_of, stored_source_of
 from wenxin_appzoo.checkpoints.pieces import Part
 from wenxin_appzoo.kernels import dense, log_probs
-from wenxin_appzoo.networks.params import EXPERTS, INPUTS, ParamSpec
+from wenxin_appzoo.networks.params import INPUTS, ParamSpec
 from wenxin_appzoo.networks.specs import EmbeddingSpec, ExpertsSpec, LinearSpec, MoeSpec
 from wenxin_appzoo.parallel import adjoints
 from wenxin_appzoo.parallel.adjoints import Map
@@ -33,7 +33,7 @@ Inner = Callable[..., Tensor]
 def cut_parameters(model: Any, params: Mapping[str, ParamSpec], groups: Groups) -> None:
     layers = dict(model.named_sublayers())
     for name, spec in params.items():
-        if spec.split is not None:
+        if spec.split is not None and (spec.by_expert or groups.tensor.size > 1):
             path, _, key = name.rpartition(".")
             owner = layers[path]
             setattr(owner, key, _own_part(owner, getattr(owner, key), spec, groups))
@@ -41,7 +41,7 @@ def cut_parameters(model: Any, params: Mapping[str, ParamSpec], groups: Groups) 
 
 def add_collectives(model: Any, params: Mapping[str, ParamSpec], ranks: Ranks) -> None:
     layers, specs, group = dict(model.named_sublayers()), model.config.specs, ranks.groups.tensor
-    split = {name for name, spec in params.items() if spec.split not in (None, EXPERTS)}
+    split = {name for name, spec in params.items() if not (spec.split is None or spec.by_expert)}
     on_own = on_own_tokens(model.config, ranks.layout, specs)
     for path, spec in specs.items():
         enter, leave = (partial(it, group=group) for it in _COLLECTIVES[path in on_own])
@@ -72,7 +72,7 @@ def agree_on_gradients(
 
 def _own_part(owner: nn.Layer, whole: Tensor, spec: ParamSpec, groups: Groups) -> Tensor:
     assert spec.split is not None
-    group, widths = groups.experts if spec.split == EXPERTS else groups.tensor, spec.split_widths
+    group, widths = groups.experts if spec.by_expert else groups.tensor, spec.split_widths
     ranges = [
         (start + width // group.size * group.rank, start + width // group.size * (group.rank + 1))
         for start, width in zip(accumulate(widths, initial=0), widths, strict=False)
@@ -83,8 +83,7 @@ def _own_part(owner: nn.Layer, whole: Tensor, spec: ParamSpec, groups: Groups) -
     own.is_distributed = True  # Or Fleet's pipeline would broadcast the first rank's part.
     part = Part(list(spec.shape), spec.split % len(spec.shape), ranges)
     state = replace(state_of(whole), source=stored_source_of(whole), part=part)
-    state.by_expert = spec.split == EXPERTS
-    state.group = None if state.by_expert else group.fleet
+    state.by_expert, state.group = spec.by_expert, None if spec.by_expert else group.fleet
     vars(state_of(own)).update(vars(state))
     return own
 

@@ -86,7 +86,8 @@ def _places(config: Block, reader: str) -> set[Path]:
 
 def _refuse_unsuited(trainer: Block) -> None:
     parallel = trainer.peek("parallel")
-    ranks = math.prod(parallel.get(key, 1) for key in ("dp_size", "tp_size", "pp_size"))
+    ranks = math.prod(parallel.get(key, 1) for key in ("dp_size", "tp_size", "cp_size", "pp_size"))
+    ranks = max(ranks, parallel.get("ep_size", 1))
     if trainer.get("is_do_train") is False:
         raise ConfigError([(trainer.where("is_do_train"), "a sweep trains. Remove this key.")])
     if "load_checkpoint" in trainer:
