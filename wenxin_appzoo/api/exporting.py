@@ -1,5 +1,6 @@
 """Which models to export, and on which rows to check them: on request, or as a run ends."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,6 +13,7 @@ from wenxin_appzoo.api.prediction import find_trained
 from wenxin_appzoo.checkpoints.integrity import Damaged, require_whole
 from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
+from wenxin_appzoo.common.allocator import returning_memory
 from wenxin_appzoo.common.config.options import build
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.common.files import read_json, require_new_folder
@@ -67,22 +69,31 @@ def export_saved(
         format = without_weights(saved, assets).usual_format
         if why := FORMATS[format].why_not_in(dtype):
             raise UserError(why)
-    with _on_host() if _merges(saved.described.model, format) else nullcontext():
+    with (
+        _on_host() if _merges(saved.described.model, format) else nullcontext(),
+        returning_memory(),
+    ):
         model, manifest = _load(saved, assets, format), replace(saved.described, format=format)
         export_model(model, manifest, Request(target, rows, History.of(saved), shard_gb, dtype))
     return target
 
 
 def export_run(trainer: "Trainer", inputs: Inputs) -> None:
-    """Each checkpoint that a run has kept, or without training the model that it was given."""
+    """Each checkpoint that a run has kept, or without training the model that it was given.
+
+    Every rank calls this, and the first exports.
+    """
     from wenxin_appzoo.inference.export import Request, export_model
 
+    is_released = _release_training(trainer)
+    if not trainer.ranks.is_main:
+        return
     format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
     rows, split = _rows_of_run(trainer, inputs), trainer.ranks.splits_weights
     # A GPU may have no room for what several held, or for the floats of what it held quantized.
     moves = split or (trainer.job.device != "cpu" and _merges(manifest.model, format))
-    with _on_host(trainer.options.thread_num) if moves else nullcontext():
+    with _on_host(trainer.options.thread_num) if moves else nullcontext(), returning_memory():
         if not trainer.options.is_do_train:
             reloads = moves or format == "quantized"
             model = _load(inputs.saved, inputs.assets, format) if reloads else trainer.model
@@ -91,7 +102,6 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             folder.set_aside([target] if target.exists() else [])
             export_model(model, manifest, Request(target, rows, History.of(inputs.saved)))
             return
-        trainer.optimizer.release()  # Exports need its memory.
         for step, checkpoint in reversed(folder.checkpoints().items()):
             target = folder.export(step)
             if target.exists() and _is_whole(target, "It is exported again."):
@@ -99,7 +109,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             final, best = step == trainer.state.step, step == trainer.state.best_step
             if not final and not _is_whole(checkpoint, "It is not exported."):
                 continue
-            if final and not moves:
+            if final and not (moves or is_released):
                 model = trainer.model
             else:
                 model = _load(find_model(checkpoint), inputs.assets, format)
@@ -107,6 +117,22 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             folder.set_aside([target] if target.exists() else [])
             base = manifest.base["places"][0] if manifest.base else None
             export_model(model, own, Request(target, rows, History.of_run(folder.path, step, base)))
+
+
+def _release_training(trainer: "Trainer") -> bool:
+    """Exports need its memory. Returns whether the weights, which are saved, have gone too."""
+    from wenxin_appzoo.inference.export import release
+
+    if not trainer.options.is_do_train:
+        return False
+    trainer.optimizer.release()
+    if trainer.ranks.size == 1:
+        return False
+    release(trainer.model)
+    gc.collect()
+    with returning_memory():
+        trainer.ranks.stacked(0)  # The first rank waits for those that share its host.
+    return True
 
 
 def _is_whole(folder: Path, otherwise: str) -> bool:

@@ -58,7 +58,7 @@ def _run_on(
         summary = _train(trainer, config, inputs)
     else:
         summary = _evaluate(trainer, config, inputs) if data else {}
-    if exports and trainer.ranks.is_main:
+    if exports:
         with explained("in the export", "Use `wenxin export`, with PADDLE_PLACE_TYPE=cpu."):
             export_run(trainer, inputs)
     return summary

@@ -1,6 +1,7 @@
 """Tensors that several ranks wrote in pieces. They are read whole, so any layout can open them."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from wenxin_appzoo.checkpoints.formats import open_tensors
+from wenxin_appzoo.checkpoints.formats.rows import Rows, chunks_of
 from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
@@ -29,20 +31,62 @@ class Part:
     span: Sequence[int] | None = None
 
     def take(self, whole: np.ndarray) -> np.ndarray:
-        own = np.take(whole, self.indices(), axis=self.axis)
-        return own.reshape(-1)[slice(*self.span)] if self.span else own
+        start, stop = self._extent(whole)
+        own = np.empty(stop - start, whole.dtype)
+        for there, here in self._pairs(whole, own, start):
+            here[...] = there
+        return own if self.span else own.reshape(self._own_shape(whole))
 
-    def put(self, whole: np.ndarray, piece: np.ndarray) -> None:
-        if self.span:
-            (start, stop), own = self.span, np.take(whole, self.indices(), axis=self.axis)
-            own.reshape(-1)[start:stop], piece = piece[: stop - start], own
-        if self.axis is None:
-            whole.reshape(-1)[self.indices()] = piece[: len(self.indices())]
-        else:
-            whole.swapaxes(0, self.axis)[self.indices()] = piece.swapaxes(0, self.axis)
+    def put(self, whole: np.ndarray, piece: Rows) -> None:
+        assert whole.flags.c_contiguous  # Or it would be a copy that is written to.
+        if not (self.span or self.axis is None or piece.shape == self._own_shape(whole)):
+            raise ValueError("a piece does not have the shape of its part")
+        start, stop = self._extent(whole)
+        for _, rows in chunks_of(piece):
+            flat = rows.reshape(-1)[: stop - start]
+            for there, here in self._pairs(whole, flat, start):
+                there[...] = here
+            start += flat.size
 
     def indices(self) -> np.ndarray:
         return np.concatenate([np.arange(start, stop) for start, stop in self.ranges])
+
+    def _own_shape(self, whole: np.ndarray) -> tuple[int, ...]:
+        length = sum(stop - start for start, stop in self.ranges)
+        if self.axis is None:
+            return (length,)
+        return (*whole.shape[: self.axis], length, *whole.shape[self.axis :][1:])
+
+    def _extent(self, whole: np.ndarray) -> tuple[int, int]:
+        """Among the values of its ranges, flat."""
+        size = math.prod(self._own_shape(whole))
+        start, stop = self.span or (0, size)
+        return min(start, size), min(stop, size)
+
+    def _pairs(
+        self, whole: np.ndarray, flat: np.ndarray, start: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Views of the same values in both. `flat` has those of the ranges from `start` on.
+
+        With a row for each index before the axis, a range is a run of columns.
+        """
+        if not flat.size:
+            return
+        axis, shape = self.axis or 0, self._own_shape(whole)
+        width, step = math.prod(shape[axis:]), math.prod(shape[axis:][1:])
+        table = whole.reshape(math.prod(shape[:axis]), -1)
+        while flat.size:  # The end of a row, whole rows, and the beginning of one.
+            row, column = divmod(start, width)
+            columns = min(width - column, flat.size)
+            rows = flat.size // width if columns == width else 1
+            block, at = flat[: rows * columns].reshape(rows, columns), -column
+            for first, last in self.ranges:
+                run = table[row : row + rows, first * step : last * step]
+                low, high = max(at, 0), min(at + run.shape[1], columns)
+                if low < high:
+                    yield run[:, low - at : high - at], block[:, low:high]
+                at += run.shape[1]
+            flat, start = flat[block.size :], start + block.size
 
 
 Pieces = dict[str, tuple[np.ndarray, Part | None]]  # None stands for the whole tensor.
@@ -87,8 +131,8 @@ def open_saved(path: Path) -> LazyTensors:
             return files[first["file"]][name]
         whole = np.full(first["part"]["shape"], np.nan, np.float32)
         for piece in index[name]:
-            Part(**piece["part"]).put(whole, files[piece["file"]][name])
-        if np.isnan(whole).any():  # No NaN is ever saved.
+            Part(**piece["part"]).put(whole, files[piece["file"]].as_stored().unread(name))
+        if np.isnan(whole.min(initial=0)):  # No NaN is ever saved, and any is the minimum.
             raise UserError(f"{index_path} lacks a part of '{name}'. Copy the checkpoint again.")
         return whole
 

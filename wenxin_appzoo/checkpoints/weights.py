@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,8 +15,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from wenxin_appzoo.checkpoints.formats.floats import is_floating
+from wenxin_appzoo.checkpoints.formats.rows import Rows, chunks_of
 from wenxin_appzoo.checkpoints.formats.safetensors_file import Writer
-from wenxin_appzoo.checkpoints.formats.stored import Loader
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
 from wenxin_appzoo.checkpoints.manifest import FORMAT_VERSION
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import write_json
@@ -38,10 +38,12 @@ def find_tensors(
     *,
     optional: Collection[str] = (),
     skipped: Collection[str] = (),
+    any_order: bool = False,
 ) -> dict[str, Loader]:
-    """How to read each tensor. Nothing is read yet, and a transposed matrix will come as a view.
+    """How to read each tensor. Nothing is read yet.
 
-    The layers in `optional` may be absent as a whole, and those in `skipped` are not read.
+    The layers in `optional` may be absent as a whole, and those in `skipped` are not read. With
+    `any_order`, a matrix that is stored transposed comes column-major, which saves turning it.
     """
     plan = _plan(list(shapes), tensors, namings, source)
     found = {name for name in shapes if all(part in tensors for part in plan[name].names)}
@@ -53,7 +55,10 @@ def find_tensors(
             f"It has {_few(tensors)}. Check that the weights and the config belong together, "
             "and that the model has been trained for this task."
         )
-    return {name: partial(_read, tensors, plan[name], shapes[name], source) for name in wanted}
+    return {
+        name: partial(_read, tensors, plan[name], shapes[name], source, any_order)
+        for name in wanted
+    }
 
 
 def read_tensor(
@@ -101,6 +106,7 @@ def write_shards(
                 shards.append(open_shard.enter_context(closing(writer)))
             shards[-1].add(name, array)
             shard_of[name] = len(shards) - 1
+            del array  # Before the next is read.
     files = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     for index, file in enumerate(files):
         (folder / f"{index}.shard").rename(folder / file)
@@ -113,16 +119,22 @@ def trainable_state(layer: nn.Layer) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in layer.named_parameters() if not tensor.stop_gradient}
 
 
-def renamed(arrays: Mapping[str, np.ndarray], naming: Naming, prefix: str) -> dict[str, np.ndarray]:
-    """Our tensors in another tool's layout. Those that it lacks keep their names."""
-    theirs = {}
-    for name, array in arrays.items():
-        stored = naming.find(name, prefix) or Stored((name,))
-        for own, matrix in zip(stored.unstacked(), array if stored.stack else [array], strict=True):
-            cuts = np.cumsum(own.widths_within(matrix.shape[-1]))[:-1]
-            for part, piece in zip(own.names, np.split(matrix, cuts, axis=-1), strict=True):
-                theirs[part] = np.ascontiguousarray(piece.T if stored.transposed else piece)
-    return theirs
+def in_layout(
+    loaders: Iterable[tuple[str, Loader]], naming: Naming, prefix: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Our tensors as another tool has them, read in turn. Those that it lacks keep their names.
+
+    They are views, and need not be contiguous.
+    """
+    for name, read in loaders:
+        yield from _views(read(), naming.find(name, prefix) or Stored((name,)))
+
+
+def _views(array: np.ndarray, stored: Stored) -> Iterator[tuple[str, np.ndarray]]:
+    for own, matrix in zip(stored.unstacked(), array if stored.stack else [array], strict=True):
+        cuts = np.cumsum(own.widths_within(matrix.shape[-1]))[:-1]
+        for name, part in zip(own.names, np.split(matrix, cuts, axis=-1), strict=True):
+            yield name, part.T if stored.transposed else part
 
 
 def _plan(
@@ -154,31 +166,44 @@ def _plan(
 
 
 def _read(
-    tensors: Mapping[str, np.ndarray], stored: Stored, shape: Sequence[int], source: Path
+    tensors: Mapping[str, np.ndarray],
+    stored: Stored,
+    shape: Sequence[int],
+    source: Path,
+    any_order: bool = False,
 ) -> np.ndarray:
-    if stored.stack:
-        matrices = (_read(tensors, own, shape[1:], source) for own in stored.unstacked())
-        first = next(matrices)
-        stack = np.empty(shape, first.dtype)  # Filled in place: it may be many gigabytes.
-        for index, matrix in enumerate(chain([first], matrices)):
-            if matrix.dtype != stack.dtype:
-                stack = stack.astype(np.float32, copy=False)
-            stack[index] = matrix
-        return stack
-    parts = [tensors[name] for name in stored.names]
-    for name, part, width in zip(stored.names, parts, stored.widths_within(shape[-1]), strict=True):
-        expected = (*shape[:-1], width)[:: -1 if stored.transposed else 1]
-        if not is_floating(part):
-            raise UserError(f"{source}: '{name}' holds {part.dtype}. Use weights that are floats.")
-        if part.shape != expected:
-            raise UserError(
-                f"{source}: '{name}' has the shape {list(part.shape)}, but the model needs "
-                f"{list(expected)}. Check the network's config and the number of labels."
+    """Filled in place, a few rows at a time: it may be many gigabytes."""
+    whole: np.ndarray | None = None
+    for name, blank in _views(np.broadcast_to(False, shape), stored):
+        part = _checked(tensors, name, blank.shape, source)
+        if stored.names == (name,) and not (stored.transposed or stored.stack):
+            return np.ascontiguousarray(part[:])
+        if whole is None or whole.dtype not in (part.dtype, np.float32):
+            by_columns = any_order and stored.transposed and not stored.stack
+            whole = (
+                np.zeros(shape, part.dtype, "F" if by_columns else "C")
+                if whole is None
+                else whole.astype(np.float32)
             )
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.astype(np.float32) for part in parts]
-    parts = [part.T if stored.transposed else part for part in parts]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+            places = dict(_views(whole, stored))
+        for rows, values in chunks_of(part):
+            places[name][rows] = values
+    assert whole is not None
+    return whole
+
+
+def _checked(
+    tensors: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...], source: Path
+) -> Rows:
+    part = tensors.unread(name) if isinstance(tensors, LazyTensors) else tensors[name]
+    if not is_floating(part):
+        raise UserError(f"{source}: '{name}' holds {part.dtype}. Use weights that are floats.")
+    if part.shape != shape:
+        raise UserError(
+            f"{source}: '{name}' has the shape {list(part.shape)}, but the model needs "
+            f"{list(shape)}. Check the network's config and the number of labels."
+        )
+    return part
 
 
 def _few(names: Iterable[str]) -> str:

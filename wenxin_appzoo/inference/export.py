@@ -31,6 +31,7 @@ from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import image_refs_of
 from wenxin_appzoo.inference import onednn
 from wenxin_appzoo.inference.formats import FORMATS
+from wenxin_appzoo.inference.generation.decoding import EagerDecoder
 from wenxin_appzoo.inference.graph import write_graph, write_onnx
 from wenxin_appzoo.inference.history import History
 from wenxin_appzoo.inference.layouts import write_layout, write_peft
@@ -50,7 +51,6 @@ from wenxin_appzoo.inference.quantized import round_vocabulary, write_quantized
 from wenxin_appzoo.inference.runtimes import (
     ONNX_FILE,
     eager_runtime,
-    model_runtime,
     start_runtime,
     tolerance_of,
 )
@@ -58,7 +58,8 @@ from wenxin_appzoo.inference.weight_types import cast_sources, choose_dtype
 from wenxin_appzoo.models.loading import load_trained
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.streaming import streamed, unfill
-from wenxin_appzoo.quantization.layers import restore_floats
+from wenxin_appzoo.networks.layers.basic import float_matmul
+from wenxin_appzoo.quantization.layers import linear_layers, restore_floats
 
 _PROBE_LENGTHS = [5, 24, 12]
 _DECODER_TOKENS_CHECKED = 64
@@ -71,7 +72,7 @@ class Request:
     history: History = field(default_factory=History)
     shard_gb: float = SHARD_GB
     dtype: str = "auto"
-    judge: Callable[[Runtime], None] = lambda _: None  # It gets the export, and may refuse it.
+    judge: Callable[[Runtime], None] | None = None  # It gets the export, whole, and may refuse it.
 
     @property
     def name(self) -> str:
@@ -117,9 +118,11 @@ def export_loadable(model: Model, manifest: Manifest, request: Request) -> None:
         release(model)
         of_probes = expected[0] if probes is batches[0] else expected[0][: len(probes)]
         record_probes(folder, probes, of_probes, tolerance)
-        with _opened(export := SavedModel(folder, folder, manifest), model) as (exported, own):
+        export = SavedModel(folder, folder, manifest)
+        with _opened(export, model, whole=bool(request.judge)) as (exported, own):
             error = compare(expected, list(map(exported, batches)), max(tolerance, own))
-            request.judge(exported)
+            if request.judge:
+                request.judge(exported)
         write_checksums(folder)  # The card is the user's to edit.
         checked = f"{len(rows)} real rows" if rows else "synthetic rows (no data was at hand)"
         matches = f"matches the model within {error:.1e} on {checked}."
@@ -157,6 +160,8 @@ def release(model: Model) -> None:
     for parameter in model.parameters():
         state_of(parameter).source = None
         parameter._clear_data()
+    for _, layer in linear_layers(model.network):
+        layer.matmul = float_matmul  # Any other holds codes.
 
 
 def _has_merge(model: Model) -> bool:
@@ -191,8 +196,7 @@ def _prepare(model: Model, format: str) -> None:
     model.eval()
     model.compute_precision = "fp32"
     if format == "quantized":
-        unfill(parameter for parameter in model.parameters() if state_of(parameter).dtypes)
-        fill_all(model)
+        unfill(model.parameters())
         round_vocabulary(model)
         return
     if model.ranges:
@@ -229,14 +233,15 @@ def _say_rounding(dtype: str, exact: list[np.ndarray], rounded: list[np.ndarray]
 
 
 @contextmanager
-def _opened(export: SavedModel, model: Model) -> Iterator[tuple[Runtime, float]]:
+def _opened(export: SavedModel, model: Model, *, whole: bool) -> Iterator[tuple[Runtime, float]]:
     """Its runtime, in fp32, and the error that this may add."""
-    if not FORMATS[export.described.format].holds_tensors:
+    if whole or not FORMATS[export.described.format].streams:
         yield start_runtime(export, model.assets, default_threads(), dtype="fp32")
         return
     reopened = load_trained(export, model.assets, dtype="fp32", filled=False)
-    with streamed(reopened):
-        yield model_runtime(reopened), tolerance_of(reopened)
+    runtime = EagerDecoder(reopened) if reopened.generates else eager_runtime(reopened)
+    with streamed(reopened):  # Not prepacked, which would copy the embedding and the head.
+        yield runtime, tolerance_of(reopened)
 
 
 def _batches_to_check(
@@ -288,7 +293,7 @@ def _write(model: Model, manifest: Manifest, folder: Path, shard_gb: float, dtyp
     else:
         merged = {**manifest.model, "lora": None, "quantization": None}
         manifest = replace(manifest, base=None, model=merged)
-    if not FORMATS[manifest.format].holds_tensors:
+    if not FORMATS[manifest.format].streams:
         fill_all(model)
     if manifest.format == "paddle":
         manifest = replace(manifest, graph_weights=write_graph(model, folder / GRAPH_PREFIX))

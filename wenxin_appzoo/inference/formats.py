@@ -43,6 +43,7 @@ class Format:
     exporter: ClassVar[str] = "wenxin_appzoo.inference.export:export_loadable"
     holds_tensors: ClassVar[bool] = False  # Plain ones, of any float type.
     merges: ClassVar[bool] = True  # Adapters and quantized weights become floats.
+    streams: ClassVar[bool] = False  # It is written and checked without the whole model.
 
     def why_not(self, it: Candidate) -> str | None:
         return it.network.why_not_exportable(self.name)
@@ -71,7 +72,7 @@ class _Onnx(Format):
 
 
 class _HuggingFace(Format):
-    holds_tensors = True
+    holds_tensors = streams = True
 
     def why_not(self, it: Candidate) -> str | None:
         if why := super().why_not(it):
@@ -93,7 +94,7 @@ class _SentenceTransformers(_HuggingFace):
 
 
 class _ErniePaddle(Format):
-    holds_tensors = True
+    holds_tensors = streams = True
 
     def why_not(self, it: Candidate) -> str | None:
         if (why := super().why_not(it)) or it.generates:
@@ -102,7 +103,7 @@ class _ErniePaddle(Format):
 
 
 class _Peft(Format):
-    holds_tensors, merges = True, False
+    holds_tensors, merges, streams = True, False, True
 
     def why_not(self, it: Candidate) -> str | None:
         if why := super().why_not(it):
@@ -123,7 +124,7 @@ class _Peft(Format):
 
 
 class _Quantized(Format):
-    merges = False
+    merges, streams = False, True
 
     def why_not(self, it: Candidate) -> str | None:
         if it.base or not it.model.get("quantization"):
@@ -138,6 +139,7 @@ class _Quantized(Format):
 
 class _Gguf(Format):
     exporter = "wenxin_appzoo.inference.gguf.export:export_gguf"
+    streams = True
 
     def why_not(self, it: Candidate) -> str | None:
         if not it.generates:

@@ -1,6 +1,7 @@
 """Writing a model's weights for other tools: `transformers`, ERNIE's own, and PEFT."""
 
-from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 from wenxin_appzoo.adapters.adapter import adapters_of, peft_names
 from wenxin_appzoo.adapters.options import vocabulary_modules
 from wenxin_appzoo.checkpoints.description import with_dtype
+from wenxin_appzoo.checkpoints.formats.safetensors_file import Writer
 from wenxin_appzoo.checkpoints.manifest import Manifest
-from wenxin_appzoo.checkpoints.param_state import stored_source_of
+from wenxin_appzoo.checkpoints.param_state import Source, stored_source_of
 from wenxin_appzoo.checkpoints.peft.changes import PREFIX
 from wenxin_appzoo.checkpoints.peft.config import CONFIG_FILE
 from wenxin_appzoo.checkpoints.saved import ADAPTER_FILE
-from wenxin_appzoo.checkpoints.weights import renamed, trainable_state, write_shards, write_tensors
+from wenxin_appzoo.checkpoints.weights import in_layout, trainable_state, write_shards
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import write_json
 from wenxin_appzoo.common.log import log
@@ -46,14 +48,12 @@ def write_layout(
             f"Other tools open this export as {kind}, and ignore "
             f"{', '.join(ignored[:4])}. Only wenxin_appzoo computes with those."
         )
-
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in state.items():
-            yield from renamed({name: stored_source_of(tensor)()}, naming, prefix).items()
-
+    tensors = in_layout(
+        ((name, stored_source_of(it)) for name, it in state.items()), naming, prefix
+    )
     stated = HALF_TYPES.get(dtype, "float32")
     typed = with_dtype(config, stated, for_paddle=format == "ernie-paddle")
-    write_shards(folder, tensors(), shard_bytes, "pt" if format == "huggingface" else "np")
+    write_shards(folder, tensors, shard_bytes, "pt" if format == "huggingface" else "np")
     write_json(folder / "config.json", typed)
     if model.generates:
         write_json(folder / "generation_config.json", model.assets.generation_config())
@@ -67,15 +67,19 @@ def write_peft(model: Model, folder: Path) -> None:
     whole, modules = lora.saved_params(network), lora.modules_to_save
     if others := state.keys() - names.keys() - whole:
         raise UserError(f"An adapter alone would lose {min(others)}. Export the merged model.")
-    values = {name: stored_source_of(tensor)() for name, tensor in state.items()}
-    arrays = {theirs: np.ascontiguousarray(values[ours].T) for ours, theirs in names.items()}
-    saved = {name: values[name] for name in whole}
+    sources = {name: stored_source_of(tensor) for name, tensor in state.items()}
+    factors = ((theirs, sources[ours]().T) for ours, theirs in names.items())
+    saved = {name: sources[name] for name in sorted(whole)}
     if network.output_weight == EMBEDDING and EMBEDDING in whole:  # PEFT unties what it saves.
-        saved[HEAD] = saved[EMBEDDING].T.copy()
+        saved[HEAD] = partial(_transposed, saved[EMBEDDING])
         modules = list(dict.fromkeys([*modules, *vocabulary_modules(network)]))
     naming = network.namings[0]
-    arrays |= {PREFIX + name: it for name, it in renamed(saved, naming, naming.prefixes[0]).items()}
-    write_tensors(folder / ADAPTER_FILE, arrays, "pt")
+    with closing(Writer(folder / ADAPTER_FILE, "pt", [*names.values(), *saved])) as writer:
+        for name, values in factors:
+            writer.add(name, values)
+        for name, values in in_layout(saved.items(), naming, naming.prefixes[0]):
+            writer.add(PREFIX + name, values)
+            del values  # Before the next is read.
     targets = sorted({name.rpartition(".")[2] for adapter in adapters for name in adapter.targets})
     place = model.base["places"][0]
     hub = None if local_path(place) else repository(place)  # PEFT has a key for the revision.
@@ -88,3 +92,7 @@ def write_peft(model: Model, folder: Path) -> None:
         "inference_mode": True,
     }
     write_json(folder / CONFIG_FILE, config)
+
+
+def _transposed(read: Source) -> np.ndarray:
+    return read().T

@@ -36,6 +36,7 @@ class QuantizedWeight:
         """Plain rounding: the largest weight of each group is kept exactly."""
         if rows.ndim == 3:  # An expert at a time, for the sake of memory.
             return cls.stacked([cls.nearest(kind, matrix) for matrix in rows])
+        rows = rows.astype(np.float32, copy=False)
         scales = np.abs(in_groups(rows, kind)).max(axis=-1) / np.float32(LARGEST[kind])
         scaled = rows / np.maximum(spread(scales, rows.shape[-1]), np.float32(1e-30))
         if kind == "nf4":

@@ -33,8 +33,10 @@ def _resized(read: Source, axis: int, size: int, spellings: Spellings) -> np.nda
     So it means about what they did, and its logit is never above the highest of theirs.
     """
     old = read().swapaxes(0, axis)
-    rows = np.zeros((size, *old.shape[1:]), old.dtype)
+    shape = [size, *old.shape[1:]]
+    shape[0], shape[axis] = shape[axis], shape[0]
+    rows = np.zeros(shape, old.dtype).swapaxes(0, axis)
     rows[: len(old)] = old[:size]
     for token, pieces in spellings.items():
         rows[token] = old[list(pieces) or slice(None)].astype(np.float32).mean(axis=0)
-    return np.ascontiguousarray(rows.swapaxes(0, axis))
+    return rows.swapaxes(0, axis)

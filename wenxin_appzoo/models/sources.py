@@ -9,7 +9,14 @@ import numpy as np
 from wenxin_appzoo.adapters.adapter import attach_adapters, merge_adapters, peft_names
 from wenxin_appzoo.adapters.options import AdapterOptions
 from wenxin_appzoo.checkpoints.fingerprint import SAMPLED_VALUES, Fingerprint
-from wenxin_appzoo.checkpoints.param_state import Source, set_source, source_of, state_of
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
+from wenxin_appzoo.checkpoints.param_state import (
+    Source,
+    set_source,
+    source_of,
+    state_of,
+    stored_source_of,
+)
 from wenxin_appzoo.checkpoints.peft.adapter import PeftAdapter
 from wenxin_appzoo.checkpoints.peft.changes import PREFIX
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base
@@ -53,7 +60,7 @@ class Sources:
                 model.state_dict(), saved, vocabulary, tensors.as_stored(), new_head
             )
             if vocabulary.tied and model.config.output_weight and "lm_head.weight" in tensors:
-                _require_tied_head(model, tensors["lm_head.weight"], saved)
+                _require_tied_head(model, tensors, saved)
             self._watch(state)
 
     def read_adapted(
@@ -87,15 +94,17 @@ class Sources:
 
     def _from_peft_export(
         self, saved: SavedModel, network: Network, whole: Collection[str]
-    ) -> dict[str, np.ndarray]:
-        theirs = {name.removeprefix(PREFIX): it for name, it in saved.tensors().items()}
-        names = peft_names(self._model).items()
-        return {ours: theirs[name.removeprefix(PREFIX)].T for ours, name in names} | {
-            name: read_tensor(
-                name, network.params[name].shape, theirs, network.namings, saved.folder
-            )
-            for name in whole
+    ) -> LazyTensors:
+        tensors, folder = saved.tensors(), saved.folder
+        bare = {name.removeprefix(PREFIX): partial(tensors.__getitem__, name) for name in tensors}
+        names = ((ours, it.removeprefix(PREFIX)) for ours, it in peft_names(self._model).items())
+        loaders: dict[str, Loader] = {
+            ours: partial(_transposed, bare[it]) for ours, it in names if it in bare
         }
+        place = LazyTensors(folder, bare), network.namings, folder
+        for name in whole:
+            loaders[name] = partial(read_tensor, name, network.params[name].shape, *place)
+        return LazyTensors(folder, loaders)
 
     def _read_base(self, saved: SavedModel, vocabulary: Vocabulary) -> None:
         assert saved.base is not None
@@ -175,7 +184,7 @@ class Sources:
         log.info(f"Loading {place}" + (f"; new layers: {', '.join(layers)}." if layers else "."))
         for name, tensor in state.items():
             if name in sources:
-                set_source(tensor, partial(_in_rows, sources[name]))
+                set_source(tensor, sources[name])
             elif hasattr(tensor, "initialize"):  # A buffer has its values already.
                 set_source(tensor, None)
                 tensor.initialize()
@@ -207,16 +216,17 @@ def _in_network(name: str) -> bool:
     return name.startswith("network.")
 
 
-def _in_rows(read: Source) -> np.ndarray:
-    return np.ascontiguousarray(read())
+def _transposed(read: Source) -> np.ndarray:
+    return read().T
 
 
 def _changed(saved: PeftAdapter, name: str, read: Source) -> np.ndarray:
     return saved.changes.applied(name, read())
 
 
-def _require_tied_head(model: Model, head: np.ndarray, saved: SavedModel) -> None:
-    embedding = source_of(model.state_dict()[EMBEDDING])()[:SAMPLED_VALUES]
+def _require_tied_head(model: Model, tensors: LazyTensors, saved: SavedModel) -> None:
+    embedding = stored_source_of(model.state_dict()[EMBEDDING])()[:SAMPLED_VALUES].astype("float32")
+    head = tensors.as_stored()["lm_head.weight"]
     if not any(np.array_equal(matrix[:SAMPLED_VALUES], embedding) for matrix in (head, head.T)):
         raise UserError(
             f"{saved.folder} has an lm_head.weight of its own, but its config ties the head to "

@@ -55,7 +55,7 @@ class ParallelModel:
             log.info(f"The pipeline's stages begin at layers {cuts[:-1]} of {cuts[-1]}.")
             keep_stage(model, cuts, ranks.stage)
         if model.options.quantization:
-            quantize_layers(model, for_kernels=not to_save)
+            quantize_layers(model, for_kernels=not to_save, lazily=not filled)
         self.data_parallel = STAGES[layout.sharding_stage](model, ranks)
         if filled:
             fill_all(model)

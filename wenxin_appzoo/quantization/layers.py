@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 from paddle import Tensor, nn
 
+from wenxin_appzoo.checkpoints.formats.rows import chunks_of
 from wenxin_appzoo.checkpoints.param_state import (
     Source,
     fill_all,
     set_source,
-    source_of,
     state_of,
+    stored_source_of,
 )
 from wenxin_appzoo.checkpoints.quantized import unmixed_weight
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels import weight_only
 from wenxin_appzoo.kernels.fast_paths import capability
-from wenxin_appzoo.kernels.quantized_matmul import QuantizedMatrix
+from wenxin_appzoo.kernels.quantized_matmul import Matrix, QuantizedMatrix
 from wenxin_appzoo.kernels.quantized_weight import Kind, QuantizedWeight
 from wenxin_appzoo.networks.layers.basic import Linear, float_matmul
 from wenxin_appzoo.networks.params import OUTPUTS
+from wenxin_appzoo.quantization.lazy import LazyMatrix
 from wenxin_appzoo.quantization.matmuls import FakeQuantLinear, WeightOnlyLinear
 from wenxin_appzoo.quantization.options import Quantization
 
@@ -38,24 +40,37 @@ def linear_layers(network: nn.Layer) -> Iterator[tuple[str, Linear]]:
             yield path, layer
 
 
-def quantize_layers(model: Any, *, for_kernels: bool = True) -> None:
-    """For a model that is split, but not yet filled. A frozen float weight never will be."""
+def quantize_layers(model: Any, *, for_kernels: bool = True, lazily: bool = False) -> None:
+    """For a model that is split, but not yet filled. A frozen float weight never will be.
+
+    One that will be streamed, and is not split, gets its codes `lazily`.
+    """
     options: Quantization = model.options.quantization
     for name, layer in linear_layers(model.network):
         state, kind = state_of(layer.weight), options.kind_for(experts=bool(layer.spec.experts))
-        stored, whole = state.stored_codes, partial(finite, name, source_of(layer.weight))
+        stored, whole = state.stored_codes, partial(finite, name, stored_source_of(layer.weight))
         state.source = state.stored_codes = None
         if not options.rounds_activations:
-            codes = stored() if stored else QuantizedWeight.nearest(kind, whole().swapaxes(-1, -2))
-            freeze(layer, _own_part(codes, layer.weight), for_kernels=for_kernels)
+            read = stored or partial(_nearest, kind, whole)
+            if lazily:
+                layer.matmul = WeightOnlyLinear(LazyMatrix(read, partial(_laid_out, for_kernels)))
+                continue
+            freeze(layer, _own_part(codes := read(), layer.weight), for_kernels=for_kernels)
             _fill_adapters(layer, codes)
+            del codes  # Before the next are made.
             continue
         block, state.is_master = options.block_for(layer.spec.inputs), True
         layer.matmul = FakeQuantLinear(name, kind, block, model.ranges, state)
         if stored:
-            layer.matmul.matrix, layer.matmul.stored = QuantizedMatrix.of(stored()), True
+            of = QuantizedMatrix.of
+            matrix: Any = LazyMatrix(stored, of) if lazily else of(stored())
+            layer.matmul.matrix, layer.matmul.stored = matrix, True
         else:
             state.source = whole
+
+
+def _nearest(kind: Kind, source: Source) -> QuantizedWeight:
+    return QuantizedWeight.nearest(kind, source().swapaxes(-1, -2))
 
 
 def _fill_adapters(layer: Linear, codes: QuantizedWeight) -> None:
@@ -68,7 +83,8 @@ def _fill_adapters(layer: Linear, codes: QuantizedWeight) -> None:
 
 def finite(layer: str, source: Source) -> np.ndarray:
     """Rounding would turn a NaN into a level like any other."""
-    if not np.isfinite(values := source()).all():
+    values = source()
+    if not all(np.isfinite(rows).all() for _, rows in chunks_of(values)):
         raise UserError(
             f"{layer} has weights that are NaN or infinite, and cannot be quantized. Use an "
             "earlier checkpoint, or copy the model again."
@@ -78,24 +94,25 @@ def finite(layer: str, source: Source) -> np.ndarray:
 
 def freeze(layer: Any, codes: QuantizedWeight, *, for_kernels: bool) -> None:
     """Codes that are laid out `for_kernels` of a GPU cannot be saved."""
-    is_fused = for_kernels and weight_only.takes(codes)
-    layer.matmul = WeightOnlyLinear(
-        weight_only.WeightOnly(codes, capability()) if is_fused else QuantizedMatrix.of(codes)
-    )
+    layer.matmul = WeightOnlyLinear(_laid_out(for_kernels, codes))
     if layer.weight._is_initialized():
         layer.weight._clear_data()
+
+
+def _laid_out(for_kernels: bool, codes: QuantizedWeight) -> Matrix:
+    is_fused = for_kernels and weight_only.takes(codes)
+    return weight_only.WeightOnly(codes, capability()) if is_fused else QuantizedMatrix.of(codes)
 
 
 def round_sources(network: nn.Layer, options: Quantization) -> None:
     """The network will be in float, but with the values that an adapter was trained on."""
 
     def rounded(kind: Kind, source: Source) -> np.ndarray:
-        rows = QuantizedWeight.nearest(kind, source().swapaxes(-1, -2)).values()
-        return np.ascontiguousarray(rows.swapaxes(-1, -2))
+        return np.ascontiguousarray(_nearest(kind, source).values().swapaxes(-1, -2))
 
     for _, layer in linear_layers(network):
         kind = options.kind_for(experts=layer.weight.ndim == 3)
-        set_source(layer.weight, partial(rounded, kind, source_of(layer.weight)))
+        set_source(layer.weight, partial(rounded, kind, stored_source_of(layer.weight)))
 
 
 def restore_floats(network: nn.Layer) -> None:

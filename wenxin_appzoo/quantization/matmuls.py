@@ -74,6 +74,11 @@ class FakeQuantLinear:
         self.matrix = QuantizedMatrix(self.kind, packed, scales, weight.shape[-2])
         self._version = self._ranges.version
 
+    def forget(self) -> None:
+        """Free the codes, until they are next needed."""
+        vars(self).pop("matrix", None)
+        self._version = None
+
     def forward(self, x: Tensor, addend: Tensor | None, groups: Groups) -> Tensor:
         ranges, limit = self._ranges, self._ranges.values.get(self.name)
         if ranges.live or ranges.watching or (limit is None and self.kind == "e4m3"):

@@ -1,6 +1,6 @@
 """Model folders with whole tensors: Hugging Face's, Paddle's and our own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from wenxin_appzoo.checkpoints.convert.mcore.layout import is_mcore
 from wenxin_appzoo.checkpoints.convert.model import StreamedModel, are_copies
-from wenxin_appzoo.checkpoints.formats.stored import Loader
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_model
-from wenxin_appzoo.checkpoints.weights import find_tensors, renamed, write_shards
+from wenxin_appzoo.checkpoints.weights import find_tensors, in_layout, write_shards
 from wenxin_appzoo.common.checksums import write_checksums
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
@@ -32,7 +32,7 @@ def read_folder(name: str) -> StreamedModel:
     stored = saved.tensors().as_stored()
     namings = () if saved.has_our_names else config.namings
     shapes = {name: spec.shape for name, spec in config.params.items()}
-    tensors = find_tensors(shapes, stored, namings, saved.weights or saved.folder)
+    tensors = find_tensors(shapes, stored, namings, saved.weights or saved.folder, any_order=True)
     if config.tie_word_embeddings and "lm_head.weight" in stored:
         _require_tied(stored, tensors[EMBEDDING], saved.folder)
     if unused := _unused(stored, config):
@@ -55,13 +55,10 @@ def language_config(saved: SavedModel) -> DecoderNetwork:
 def write_folder(model: StreamedModel, folder: Path, shard_bytes: int, *, for_paddle: bool) -> None:
     hugging_face, paddle, *_ = model.config.namings
     naming = paddle if for_paddle else hugging_face
-
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, read in tqdm(model.tensors.items(), unit="tensor", disable=None):
-            yield from renamed({name: read()}, naming, naming.prefixes[0]).items()
-
+    loaders = tqdm(model.tensors.items(), unit="tensor", disable=None)
+    tensors = in_layout(loaders, naming, naming.prefixes[0])
     model.describe_in(folder, for_paddle=for_paddle)
-    write_shards(folder, tensors(), shard_bytes, "np" if for_paddle else "pt")
+    write_shards(folder, tensors, shard_bytes, "np" if for_paddle else "pt")
     write_checksums(folder)
 
 
@@ -74,9 +71,9 @@ def _unused(stored: Mapping[str, np.ndarray], config: DecoderNetwork) -> list[st
     return [name for name in stored if name not in known and not name.endswith("inv_freq")]
 
 
-def _require_tied(stored: Mapping[str, np.ndarray], embedding: Loader, folder: Path) -> None:
-    table, head = embedding(), stored["lm_head.weight"]
-    if not are_copies(table, head) and not are_copies(table, head.T):
+def _require_tied(stored: LazyTensors, embedding: Loader, folder: Path) -> None:
+    table, head = embedding(), stored.unread("lm_head.weight")
+    if not are_copies(table, head) and not are_copies(table, head[:].T):
         raise UserError(
             f"{folder} has an lm_head.weight of its own, but its config ties the head to the "
             "embedding. Set tie_word_embeddings to false there."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wenxin_appzoo.checkpoints.description import with_dtype
+from wenxin_appzoo.checkpoints.formats.rows import Rows
 from wenxin_appzoo.checkpoints.formats.stored import Loader
 from wenxin_appzoo.common.files import read_json, write_json
 from wenxin_appzoo.data.tokenizers import has_tokenizer, read_tokenizer
@@ -59,7 +60,7 @@ def with_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
+def are_copies(first: Rows, second: Rows) -> bool:
     """Judged by their first rows. Copies on several ranks may drift apart by rounding."""
     if first.shape != second.shape:
         return False

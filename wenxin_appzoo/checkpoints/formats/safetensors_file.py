@@ -1,13 +1,14 @@
 """Safetensors: the length of a JSON header, the header, then the tensors."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
-from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, bytes_of, dense
+from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, dense, write_rows
 from wenxin_appzoo.common.errors import UserError
 
 _DTYPES: dict[str, np.dtype] = {
@@ -20,6 +21,7 @@ _DTYPES: dict[str, np.dtype] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _PADDLE_FORMATS = ("np", "pd", "paddle")
 _HEADER_ROOM = 1 << 16  # For about 500 tensors.
+_ENTRY_ROOM = 256  # Beside its name.
 
 
 def matches(head: bytes) -> bool:
@@ -53,15 +55,17 @@ def scan(path: Path) -> dict[str, Loader]:
 class Writer:
     """Writes each tensor as it comes, which the library cannot: the header's room is kept free."""
 
-    def __init__(self, path: Path, framework: str) -> None:
+    def __init__(self, path: Path, framework: str, more_names: Iterable[str] = ()) -> None:
         self.size = 0
+        more = sum(len(json.dumps(name)) + _ENTRY_ROOM for name in more_names)
+        self._room = _HEADER_ROOM + more + -more % 64  # The tensors stay aligned.
         self._file = path.open("wb")
-        self._file.seek(8 + _HEADER_ROOM)
+        self._file.seek(8 + self._room)
         self._header: dict[str, object] = {"__metadata__": {"format": framework}}
         self._codes = _CODES | ({BFLOAT16: "U16"} if framework in _PADDLE_FORMATS else {})
 
     def has_room_for(self, name: str) -> bool:
-        return len(json.dumps(self._header)) + len(json.dumps(name)) + 256 < _HEADER_ROOM
+        return len(json.dumps(self._header)) + len(json.dumps(name)) + _ENTRY_ROOM < self._room
 
     def add(self, name: str, array: np.ndarray) -> None:
         start, self.size = self.size, self.size + array.nbytes
@@ -70,10 +74,10 @@ class Writer:
             "shape": array.shape,
             "data_offsets": (start, self.size),
         }
-        self._file.write(bytes_of(array))
+        write_rows(self._file, array)
 
     def close(self) -> None:
         with self._file as file:
             file.seek(0)
-            file.write(_HEADER_ROOM.to_bytes(8, "little"))
-            file.write(json.dumps(self._header).encode().ljust(_HEADER_ROOM))
+            file.write(self._room.to_bytes(8, "little"))
+            file.write(json.dumps(self._header).encode().ljust(self._room))

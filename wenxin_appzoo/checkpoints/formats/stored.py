@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
 from wenxin_appzoo.checkpoints.formats.floats import is_floating
+from wenxin_appzoo.checkpoints.formats.rows import LazyRows, Rows, chunks_of
 from wenxin_appzoo.common.errors import UserError
 
 Loader = Callable[[], np.ndarray]
@@ -38,6 +39,13 @@ class LazyTensors(Mapping[str, np.ndarray]):
                 array = array.astype(np.float32, copy=False)
             return np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"])
 
+    def unread(self, name: str) -> Rows:
+        """As a look-up, but left in its file if its rows can be read as they are there."""
+        load = self._loaders[name]
+        if isinstance(load, LazyRows) and (not self._widened or load.dtype == np.float32):
+            return load
+        return self[name]
+
     def __contains__(self, name: object) -> bool:
         return name in self._loaders
 
@@ -64,11 +72,12 @@ class Span:
     def end(self) -> int:
         return self.start + self.size
 
-    def read(self) -> np.ndarray:
+    def read(self, skipped: int = 0, size: int | None = None) -> np.ndarray:
         # Not mmap: its pages would stay resident beside the model's own copy.
+        size = self.size - skipped if size is None else size
         with reading(self.path):
-            data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
-            if data.size != self.size:
+            data = np.fromfile(self.path, np.uint8, size, offset=self.start + skipped)
+            if data.size != size:
                 raise EOFError("it has shrunk since it was opened")
         return data
 
@@ -88,7 +97,15 @@ def read_integer(file: BinaryIO, size: int) -> int:
 
 def dense(span: Span, dtype: np.dtype, shape: tuple[int, ...]) -> Loader:
     """A tensor that fills `span` in row-major order."""
-    return lambda: span.read().view(dtype).reshape(shape)
+    if not shape:
+        return lambda: span.read().view(dtype).reshape(shape)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def read(start: int, stop: int) -> np.ndarray:
+        data = span.read(start * row_bytes, (stop - start) * row_bytes)
+        return data.view(dtype).reshape(stop - start, *shape[1:])
+
+    return LazyRows(shape, dtype, read)
 
 
 def byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
@@ -100,6 +117,12 @@ def byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
 def bytes_of(array: np.ndarray) -> memoryview:
     """In row-major order, and with no copy if it lies so already."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def write_rows(file: IO[bytes], array: Rows) -> None:
+    """In row-major order, however it lies."""
+    for _, values in chunks_of(array):
+        file.write(bytes_of(values))
 
 
 @contextmanager

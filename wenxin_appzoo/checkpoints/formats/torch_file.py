@@ -3,6 +3,7 @@
 Since PyTorch 1.6 these are members of a zip file. Before, they followed each other.
 """
 
+import math
 import struct
 import zipfile
 from dataclasses import dataclass
@@ -13,7 +14,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
-from wenxin_appzoo.checkpoints.formats.stored import Loader, Span, byte_count, read_integer, take
+from wenxin_appzoo.checkpoints.formats.stored import (
+    Loader,
+    Span,
+    byte_count,
+    dense,
+    read_integer,
+    take,
+)
 from wenxin_appzoo.checkpoints.formats.unpickler import Buildable, no_tensors, unpickle
 from wenxin_appzoo.common.errors import UserError
 
@@ -136,7 +144,13 @@ class _Tensor:
         if not 0 <= start < end <= storage.size or size > storage.path.stat().st_size:
             raise ValueError("a tensor does not fit its storage")
         span = Span(storage.path, storage.start + start, end - start)
+        if tuple(self.strides) == row_major_strides(self.shape):
+            return dense(span, dtype, tuple(self.shape))
         return lambda: np.ndarray(self.shape, dtype, span.read().data, strides=strides)
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class _Namespace(dict[str, Any], Buildable):

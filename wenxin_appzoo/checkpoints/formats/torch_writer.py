@@ -1,17 +1,16 @@
 """Writing what `torch.load` reads, a tensor at a time and without PyTorch."""
 
-import math
 import pickle
 import pickletools
 import struct
 import zipfile
 from argparse import Namespace
 from pathlib import Path
+from typing import IO
 
-import numpy as np
-
-from wenxin_appzoo.checkpoints.formats.stored import bytes_of
-from wenxin_appzoo.checkpoints.formats.torch_file import STORAGES
+from wenxin_appzoo.checkpoints.formats.rows import Rows
+from wenxin_appzoo.checkpoints.formats.stored import write_rows
+from wenxin_appzoo.checkpoints.formats.torch_file import STORAGES, row_major_strides
 
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items()}
 _ALIGNMENT = 64  # As in PyTorch's own files, whose tensors can be mapped into memory.
@@ -30,12 +29,13 @@ class TorchWriter:
         self._archive = zipfile.ZipFile(self._file, "w")
         self._stored = 0
 
-    def store(self, array: np.ndarray) -> Pickled:
+    def store(self, array: Rows) -> Pickled:
         key, self._stored = str(self._stored), self._stored + 1
-        self._add(f"data/{key}", bytes_of(array))
+        with self._open(f"data/{key}") as file:
+            write_rows(file, array)
         kind = _global("torch", _STORAGE_NAMES[array.dtype])
         storage = Pickled(_pickled(("storage", kind, key, "cpu", array.size)) + pickle.BINPERSID)
-        strides = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
+        strides = row_major_strides(array.shape)
         no_hooks = _call("collections", "OrderedDict")
         return _call(
             "torch._utils", "_rebuild_tensor_v2", storage, 0, array.shape, strides, False, no_hooks
@@ -50,12 +50,15 @@ class TorchWriter:
         with self._file:
             self._archive.close()
 
-    def _add(self, name: str, data: bytes | memoryview) -> None:
+    def _add(self, name: str, data: bytes) -> None:
+        with self._open(name) as file:
+            file.write(data)
+
+    def _open(self, name: str) -> IO[bytes]:
         member = zipfile.ZipInfo(f"archive/{name}")
         padding = -(self._file.tell() + _HEADER_SIZE + len(member.filename)) % _ALIGNMENT
         member.extra = struct.pack(f"<2sH{padding}x", b"FB", padding)
-        with self._archive.open(member, "w", force_zip64=True) as file:
-            file.write(data)
+        return self._archive.open(member, "w", force_zip64=True)
 
 
 def _pickled(value: object) -> bytes:

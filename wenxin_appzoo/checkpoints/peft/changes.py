@@ -71,7 +71,7 @@ class Change:
             values = values + parts["b"]() * np.float32(scale) @ parts["a"]()
         if "embedding_a" in parts:
             update = parts["embedding_b"]() * np.float32(scale) @ parts["embedding_a"]()
-            values = values + update.T
+            values += update.T
         if "magnitude" in parts:
             values = values * (parts["magnitude"]() / np.linalg.norm(values, axis=1))[:, None]
         return values

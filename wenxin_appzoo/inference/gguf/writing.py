@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import gguf
 import numpy as np
 
 from wenxin_appzoo.checkpoints.formats.floats import FLOATS, cast
+from wenxin_appzoo.checkpoints.formats.rows import chunks_of
+from wenxin_appzoo.checkpoints.formats.stored import bytes_of
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.inference.gguf.file_types import WRITTEN_TYPES
 from wenxin_appzoo.inference.gguf.sampling import Sampling
@@ -18,7 +21,6 @@ from wenxin_appzoo.networks.gguf import GgufLayout, GgufTensor
 
 Type = gguf.GGMLQuantizationType
 _FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
-_VALUES_AT_ONCE = 1 << 22
 
 
 class TooLarge(UserError):
@@ -87,8 +89,9 @@ def write_gguf(
         for parameter, tensors in groupby(layout.tensors, lambda tensor: tensor.parameter):
             whole = read(parameter)
             for tensor in tensors:
-                writer.write_tensor_data(_encoded(tensor, tensor.values(whole), types[tensor.name]))
-            del whole
+                encoded: Any = _Encoded(tensor, whole, types[tensor.name])
+                writer.write_tensor_data(encoded)
+            del whole, encoded
     finally:
         writer.close()
 
@@ -99,24 +102,29 @@ def _type_of(tensor: GgufTensor, wanted: Type) -> Type:
     return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _encoded(tensor: GgufTensor, values: np.ndarray, kind: Type) -> np.ndarray:
-    """Its bytes. A few rows at a time, since quantizing makes several copies."""
-    encoded = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    step = (
-        max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:])) if values.ndim > 1 else values.size
-    )
-    for start in range(0, len(values), step):
-        rows = np.ascontiguousarray(values[start : start + step], np.float32)
+@dataclass(frozen=True)
+class _Encoded:
+    """All that the library asks of an array, so that it is encoded as it is written."""
+
+    tensor: GgufTensor
+    whole: np.ndarray
+    kind: Type
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.tensor.shape, self.kind))
+
+    def tofile(self, file: IO[bytes]) -> None:
+        for _, rows in chunks_of(np.atleast_2d(self.tensor.values(self.whole))):
+            file.write(bytes_of(self._encode(np.ascontiguousarray(rows, np.float32))))
+
+    def _encode(self, rows: np.ndarray) -> np.ndarray:
         try:
             with np.errstate(over="raise"):
-                part = (
-                    cast(rows, FLOATS[_FLOATS[kind]])
-                    if kind in _FLOATS
-                    else gguf.quantize(rows, kind)
-                )
+                if self.kind in _FLOATS:
+                    return cast(rows, FLOATS[_FLOATS[self.kind]])
+                return gguf.quantize(rows, self.kind)
         except FloatingPointError:
             raise TooLarge(
-                f"{tensor.parameter} has values that are too large for fp16. Use --dtype bf16."
+                f"{self.tensor.parameter} has values that are too large for fp16. Use --dtype bf16."
             ) from None
-        encoded[start : start + step if values.ndim > 1 else None] = part.view(np.uint8)
-    return encoded

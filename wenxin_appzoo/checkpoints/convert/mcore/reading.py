@@ -14,6 +14,7 @@ from wenxin_appzoo.checkpoints.convert.mcore.splitting import Splitting
 from wenxin_appzoo.checkpoints.convert.model import StreamedModel, are_copies
 from wenxin_appzoo.checkpoints.convert.options import Conversion
 from wenxin_appzoo.checkpoints.formats.floats import is_floating
+from wenxin_appzoo.checkpoints.formats.rows import LazyRows, Rows
 from wenxin_appzoo.common.errors import UserError
 
 _ONE_CHECKPOINT = "Check that all files are from one checkpoint, and that the config is theirs."
@@ -89,13 +90,14 @@ def _read(place: Place, checkpoint: Checkpoint, splitting: Splitting) -> np.ndar
                 f"{shard.path}: its copy of '{place.theirs}' is not the first rank's. "
                 f"{_ONE_CHECKPOINT}"
             )
-    return first
+    return first[:]
 
 
-def _pieces(place: Place, checkpoint: Checkpoint) -> Iterator[np.ndarray]:
+def _pieces(place: Place, checkpoint: Checkpoint) -> Iterator[Rows]:
     dtype = None
     for shard in checkpoint.stages[place.stage]:
-        piece = shard.states[place.key][place.theirs].read()
+        read = shard.states[place.key][place.theirs].read
+        piece = read if isinstance(read, LazyRows) else read()
         dtype = piece.dtype if dtype is None else dtype
         if not is_floating(piece) or piece.dtype != dtype:
             raise UserError(

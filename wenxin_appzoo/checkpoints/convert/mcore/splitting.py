@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wenxin_appzoo.checkpoints.formats.rows import LazyRows, Rows, chunks_of
 from wenxin_appzoo.networks.decoder import EMBEDDING, HEAD, DecoderNetwork
 from wenxin_appzoo.networks.params import INPUTS
 
@@ -27,24 +28,26 @@ class Splitting:
         rows = self._rows(name)
         return shape if rows is None else (len(rows) / self.ranks, *shape[1:])
 
-    def split(self, name: str, ours: np.ndarray) -> Iterator[np.ndarray]:
-        whole, rows = np.ascontiguousarray(_turned(name, ours)), self._rows(name)
+    def split(self, name: str, ours: np.ndarray) -> Iterator[Rows]:
+        whole, rows = _turned(name, ours), self._rows(name)
         if self._by_columns(name):
             yield from np.split(whole, self.ranks, axis=1)
         elif rows is None:
             yield from [whole] * self.ranks
         else:  # Clipping pads the vocabulary with its last row.
-            yield from (whole.take(own, 0, mode="clip") for own in np.split(rows, self.ranks))
+            shares = np.split(rows.clip(max=len(whole) - 1), self.ranks)
+            yield from (_chosen(whole, own) for own in shares)
 
-    def join(self, name: str, pieces: Iterable[np.ndarray]) -> np.ndarray:
+    def join(self, name: str, pieces: Iterable[Rows]) -> np.ndarray:
         """For a tensor that is not copied."""
         rows, whole = self._rows(name), None
         if rows is None:
-            return np.concatenate(list(pieces), axis=1).T
+            return np.concatenate([piece[:] for piece in pieces], axis=1).T
         for own, piece in zip(np.split(rows, self.ranks), pieces, strict=True):
             if whole is None:
                 whole = np.empty((len(rows), *piece.shape[1:]), piece.dtype)
-            whole[own] = piece
+            for place, values in chunks_of(piece):
+                whole[own[place]] = values
         assert whole is not None
         return _turned(
             name, whole[: self.config.vocab_size] if name in (EMBEDDING, HEAD) else whole
@@ -78,6 +81,11 @@ class Splitting:
             heads[:-groups] = heads[:-groups, channels.T.ravel()]
         parts = np.split(heads, [-2 * groups, -groups])
         return np.concatenate([part.reshape(groups, -1) for part in parts], axis=1).ravel()
+
+
+def _chosen(whole: np.ndarray, rows: np.ndarray) -> LazyRows:
+    shape = len(rows), *whole.shape[1:]
+    return LazyRows(shape, whole.dtype, lambda start, stop: whole[rows[start:stop]])
 
 
 def _turned(name: str, tensor: np.ndarray) -> np.ndarray:
