@@ -1,6 +1,5 @@
 """Which models to export, and on which rows to check them: on request, or as a run ends."""
 
-import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -85,14 +84,16 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
     """
     from wenxin_appzoo.inference.export import Request, export_model
 
-    is_released = _release_training(trainer)
-    if not trainer.ranks.is_main:
-        return
     format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
     rows, split = _rows_of_run(trainer, inputs), trainer.ranks.splits_weights
     # A GPU may have no room for what several held, or for the floats of what it held quantized.
     moves = split or (trainer.job.device != "cpu" and _merges(manifest.model, format))
+    keeps_model = not moves and trainer.ranks.size == 1
+    if trainer.options.is_do_train:
+        _release_training(trainer, keeps_model)
+    if not trainer.ranks.is_main:
+        return
     with _on_host(trainer.options.thread_num) if moves else nullcontext(), returning_memory():
         if not trainer.options.is_do_train:
             reloads = moves or format == "quantized"
@@ -109,7 +110,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             final, best = step == trainer.state.step, step == trainer.state.best_step
             if not final and not _is_whole(checkpoint, "It is not exported."):
                 continue
-            if final and not (moves or is_released):
+            if final and keeps_model:
                 model = trainer.model
             else:
                 model = _load(find_model(checkpoint), inputs.assets, format)
@@ -119,20 +120,15 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             export_model(model, own, Request(target, rows, History.of_run(folder.path, step, base)))
 
 
-def _release_training(trainer: "Trainer") -> bool:
-    """Exports need its memory. Returns whether the weights, which are saved, have gone too."""
+def _release_training(trainer: "Trainer", keeps_model: bool) -> None:
+    """Exports need its memory, and the weights are saved."""
     from wenxin_appzoo.inference.export import release
 
-    if not trainer.options.is_do_train:
-        return False
     trainer.optimizer.release()
-    if trainer.ranks.size == 1:
-        return False
-    release(trainer.model)
-    gc.collect()
-    with returning_memory():
-        trainer.ranks.stacked(0)  # The first rank waits for those that share its host.
-    return True
+    if not keeps_model:
+        release(trainer.model)
+        with returning_memory():
+            trainer.ranks.stacked(0)  # The first rank waits for those that share its host.
 
 
 def _is_whole(folder: Path, otherwise: str) -> bool:
