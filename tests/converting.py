@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import numpy as np
 import safetensors
 
 from wenxin_appzoo import cli
-from wenxin_appzoo.checkpoints.weights import in_layout
 
 
 def command(source, target, load, save, *flags, tp=None, pp=None):
@@ -21,12 +19,6 @@ def command(source, target, load, save, *flags, tp=None, pp=None):
 def convert(source, target, load, save, *flags, **sizes):
     assert cli.main(command(source, target, load, save, *flags, **sizes)) == 0
     return Path(save)
-
-
-def renamed(arrays, naming, prefix):
-    """Our tensors, as another tool stores them."""
-    views = in_layout(((name, it.view) for name, it in arrays.items()), naming, prefix)
-    return {name: np.ascontiguousarray(view) for name, view in views}
 
 
 def bits(folder):

@@ -4,9 +4,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
-from tests.converting import renamed
 from tests.language import DECODER, write_byte_tokenizer
 from tests.support import write
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.networks.families import read_network_config
 
 _TEXT = {key: value for key, value in DECODER.items() if key not in ("model_type", "head_dim")}

@@ -17,12 +17,11 @@ from fastapi.testclient import TestClient
 from safetensors.numpy import load_file, save_file
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.experts import MOE, VL, write_tokenizer
 from tests.language import DECODER, write_language_tasks
 from tests.support import ENCODER, VOCAB, read, write, write_task
 from wenxin_appzoo.checkpoints.saved import find_model
-from wenxin_appzoo.checkpoints.weights import trainable_state
+from wenxin_appzoo.checkpoints.weights import renamed, trainable_state
 from wenxin_appzoo.cli import main
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.images import image_columns

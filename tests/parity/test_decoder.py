@@ -14,7 +14,6 @@ import transformers
 import trl
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.engines import needs, ollama_in
 from tests.language import DECODER, write_byte_tokenizer
 from tests.parity.oracles import random_decoder
@@ -22,7 +21,7 @@ from tests.support import read, shared, write
 from wenxin_appzoo.adapters.adapter import peft_names
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.checkpoints.saved import find_model
-from wenxin_appzoo.checkpoints.weights import trainable_state
+from wenxin_appzoo.checkpoints.weights import renamed, trainable_state
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.inference.gguf.llama_cpp import serving

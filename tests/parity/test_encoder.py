@@ -11,11 +11,11 @@ import transformers
 from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.language import write_rows
 from tests.support import ENCODER, FILLERS, VOCAB, curve, last_weights, reviews, shared, write
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.checkpoints.saved import find_model
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.data.labels import numbered_labels

@@ -13,7 +13,6 @@ from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.language import write_decoder
 from tests.retrieval import (
     assert_same_gradient,
@@ -26,6 +25,7 @@ from tests.retrieval import (
 )
 from tests.support import ENCODER, curve, shared, write, write_encoder
 from tests.zoo import write_lines
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.networks.families.bert import HUGGING_FACE
 
 pytestmark = pytest.mark.usefixtures("here", "one_thread")

@@ -16,12 +16,12 @@ from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.support import ENCODER, FILLERS, VOCAB, curve, reviews, write
 from tests.zoo import config_for
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.checkpoints.integrity import accept_changes
 from wenxin_appzoo.checkpoints.saved import find_model
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.data.spans.entities import Scheme

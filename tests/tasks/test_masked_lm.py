@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import wenxin_appzoo as wenxin
-from tests.converting import renamed
 from tests.support import (
     ENCODER,
     FILLERS,
@@ -20,6 +19,7 @@ from tests.support import (
 )
 from tests.zoo import QUIET, config_for, fit, write_lines
 from wenxin_appzoo.checkpoints.saved import find_model
+from wenxin_appzoo.checkpoints.weights import renamed
 from wenxin_appzoo.cli import main
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.registry import MODELS

@@ -72,7 +72,7 @@ def export_saved(
         _on_host() if _merges(saved.described.model, format) else nullcontext(),
         returning_memory(),
     ):
-        model, manifest = _load(saved, assets, format), replace(saved.described, format=format)
+        model, manifest = _load(saved, assets), replace(saved.described, format=format)
         export_model(model, manifest, Request(target, rows, History.of(saved), shard_gb, dtype))
     return target
 
@@ -97,7 +97,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
     with _on_host(trainer.options.thread_num) if moves else nullcontext(), returning_memory():
         if not trainer.options.is_do_train:
             reloads = moves or format == "quantized"
-            model = _load(inputs.saved, inputs.assets, format) if reloads else trainer.model
+            model = _load(inputs.saved, inputs.assets) if reloads else trainer.model
             model.dev_fit = trainer.model.dev_fit
             target = folder.export(_CONVERTED_STEP)
             folder.set_aside([target] if target.exists() else [])
@@ -113,7 +113,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
             if final and keeps_model:
                 model = trainer.model
             else:
-                model = _load(find_model(checkpoint), inputs.assets, format)
+                model = _load(find_model(checkpoint), inputs.assets)
             own = replace(manifest, step=step, final=final, best=best)
             folder.set_aside([target] if target.exists() else [])
             base = manifest.base["places"][0] if manifest.base else None
@@ -152,11 +152,10 @@ def _on_host(threads: int | None = None) -> Iterator[None]:
         yield
 
 
-def _load(saved: SavedModel, assets: Assets, format: str) -> "Model":
+def _load(saved: SavedModel, assets: Assets) -> "Model":
     from wenxin_appzoo.models.loading import load_trained
 
-    filled = format == "quantized"
-    return load_trained(saved, assets, merged=False, to_save=True, filled=filled, dtype="fp32")
+    return load_trained(saved, assets, merged=False, to_save=True, filled=False, dtype="fp32")
 
 
 def _rows_of_run(trainer: "Trainer", inputs: Inputs) -> Examples | None:

@@ -119,6 +119,12 @@ def trainable_state(layer: nn.Layer) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in layer.named_parameters() if not tensor.stop_gradient}
 
 
+def renamed(arrays: Mapping[str, np.ndarray], naming: Naming, prefix: str) -> dict[str, np.ndarray]:
+    """As `in_layout`, but all at once, and contiguous."""
+    views = in_layout(((name, array.view) for name, array in arrays.items()), naming, prefix)
+    return {name: np.ascontiguousarray(view) for name, view in views}
+
+
 def in_layout(
     loaders: Iterable[tuple[str, Loader]], naming: Naming, prefix: str
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -178,14 +184,13 @@ def _read(
         part = _checked(tensors, name, blank.shape, source)
         if stored.names == (name,) and not (stored.transposed or stored.stack):
             return np.ascontiguousarray(part[:])
-        if whole is None or whole.dtype not in (part.dtype, np.float32):
+        if whole is None:
             by_columns = any_order and stored.transposed and not stored.stack
-            whole = (
-                np.zeros(shape, part.dtype, "F" if by_columns else "C")
-                if whole is None
-                else whole.astype(np.float32)
-            )
+            whole = np.empty(shape, part.dtype, "F" if by_columns else "C")
             places = dict(_views(whole, stored))
+        elif whole.dtype not in (part.dtype, np.float32):
+            with np.errstate(all="ignore"):  # Some of it has no values yet.
+                places = dict(_views(whole := whole.astype(np.float32), stored))
         for rows, values in chunks_of(part):
             places[name][rows] = values
     assert whole is not None

@@ -1,18 +1,16 @@
 """Writing a model's weights for other tools: `transformers`, ERNIE's own, and PEFT."""
 
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from wenxin_appzoo.adapters.adapter import adapters_of, peft_names
 from wenxin_appzoo.adapters.options import vocabulary_modules
 from wenxin_appzoo.checkpoints.description import with_dtype
 from wenxin_appzoo.checkpoints.formats.safetensors_file import Writer
+from wenxin_appzoo.checkpoints.formats.stored import transposed
 from wenxin_appzoo.checkpoints.manifest import Manifest
-from wenxin_appzoo.checkpoints.param_state import Source, stored_source_of
+from wenxin_appzoo.checkpoints.param_state import stored_source_of
 from wenxin_appzoo.checkpoints.peft.changes import PREFIX
 from wenxin_appzoo.checkpoints.peft.config import CONFIG_FILE
 from wenxin_appzoo.checkpoints.saved import ADAPTER_FILE
@@ -71,10 +69,10 @@ def write_peft(model: Model, folder: Path) -> None:
     factors = ((theirs, sources[ours]().T) for ours, theirs in names.items())
     saved = {name: sources[name] for name in sorted(whole)}
     if network.output_weight == EMBEDDING and EMBEDDING in whole:  # PEFT unties what it saves.
-        saved[HEAD] = partial(_transposed, saved[EMBEDDING])
+        saved[HEAD] = transposed(saved[EMBEDDING])
         modules = list(dict.fromkeys([*modules, *vocabulary_modules(network)]))
     naming = network.namings[0]
-    with closing(Writer(folder / ADAPTER_FILE, "pt", [*names.values(), *saved])) as writer:
+    with closing(Writer(folder / ADAPTER_FILE, "pt", names.values())) as writer:
         for name, values in factors:
             writer.add(name, values)
         for name, values in in_layout(saved.items(), naming, naming.prefixes[0]):
@@ -92,7 +90,3 @@ def write_peft(model: Model, folder: Path) -> None:
         "inference_mode": True,
     }
     write_json(folder / CONFIG_FILE, config)
-
-
-def _transposed(read: Source) -> np.ndarray:
-    return read().T

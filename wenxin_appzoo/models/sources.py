@@ -9,7 +9,7 @@ import numpy as np
 from wenxin_appzoo.adapters.adapter import attach_adapters, merge_adapters, peft_names
 from wenxin_appzoo.adapters.options import AdapterOptions
 from wenxin_appzoo.checkpoints.fingerprint import SAMPLED_VALUES, Fingerprint
-from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader, transposed
 from wenxin_appzoo.checkpoints.param_state import (
     Source,
     set_source,
@@ -99,7 +99,7 @@ class Sources:
         bare = {name.removeprefix(PREFIX): partial(tensors.__getitem__, name) for name in tensors}
         names = ((ours, it.removeprefix(PREFIX)) for ours, it in peft_names(self._model).items())
         loaders: dict[str, Loader] = {
-            ours: partial(_transposed, bare[it]) for ours, it in names if it in bare
+            ours: transposed(bare[it]) for ours, it in names if it in bare
         }
         place = LazyTensors(folder, bare), network.namings, folder
         for name in whole:
@@ -214,10 +214,6 @@ def _lacking(state: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> set
 
 def _in_network(name: str) -> bool:
     return name.startswith("network.")
-
-
-def _transposed(read: Source) -> np.ndarray:
-    return read().T
 
 
 def _changed(saved: PeftAdapter, name: str, read: Source) -> np.ndarray:

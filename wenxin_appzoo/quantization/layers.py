@@ -63,8 +63,8 @@ def quantize_layers(model: Any, *, for_kernels: bool = True, lazily: bool = Fals
         layer.matmul = FakeQuantLinear(name, kind, block, model.ranges, state)
         if stored:
             of = QuantizedMatrix.of
-            matrix: Any = LazyMatrix(stored, of) if lazily else of(stored())
-            layer.matmul.matrix, layer.matmul.stored = matrix, True
+            own: Any = LazyMatrix(stored, of) if lazily else of(_own_part(stored(), layer.weight))
+            layer.matmul.matrix, layer.matmul.stored = own, True
         else:
             state.source = whole
 

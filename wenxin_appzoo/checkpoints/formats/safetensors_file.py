@@ -77,7 +77,10 @@ class Writer:
         write_rows(self._file, array)
 
     def close(self) -> None:
+        header = json.dumps(self._header).encode()
         with self._file as file:
+            if len(header) > self._room:
+                raise ValueError(f"{file.name}: the header has outgrown its room.")
             file.seek(0)
             file.write(self._room.to_bytes(8, "little"))
-            file.write(json.dumps(self._header).encode().ljust(self._room))
+            file.write(header.ljust(self._room))

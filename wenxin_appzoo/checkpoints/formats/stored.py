@@ -108,6 +108,11 @@ def dense(span: Span, dtype: np.dtype, shape: tuple[int, ...]) -> Loader:
     return LazyRows(shape, dtype, read)
 
 
+def transposed(read: Loader) -> Loader:
+    """It gives a view."""
+    return lambda: read().T
+
+
 def byte_count(dtype: np.dtype, shape: tuple[int, ...]) -> int:
     if not all(isinstance(size, int) and size >= 0 for size in shape):
         raise ValueError("a tensor has an impossible shape")
