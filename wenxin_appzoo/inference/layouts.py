@@ -72,7 +72,8 @@ def write_peft(model: Model, folder: Path) -> None:
         saved[HEAD] = transposed(saved[EMBEDDING])
         modules = list(dict.fromkeys([*modules, *vocabulary_modules(network)]))
     naming = network.namings[0]
-    with closing(Writer(folder / ADAPTER_FILE, "pt", names.values())) as writer:
+    parts = (part for name in saved if (it := naming.find(name, PREFIX)) for part in it.names)
+    with closing(Writer(folder / ADAPTER_FILE, "pt", [*names.values(), *parts])) as writer:
         for name, values in factors:
             writer.add(name, values)
         for name, values in in_layout(saved.items(), naming, naming.prefixes[0]):
