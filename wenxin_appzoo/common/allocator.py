@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
-_RETURNING = {_M_MMAP_MAX: 1 << 16, _M_MMAP_THRESHOLD: 1 << 23, _M_TRIM_THRESHOLD: 1 << 24}
+_RETURNING = {_M_MMAP_MAX: 1 << 16, _M_MMAP_THRESHOLD: 1 << 21, _M_TRIM_THRESHOLD: 1 << 22}
 _MADV_HUGEPAGE = 14  # Some builds of Python lack the name.
 
 
