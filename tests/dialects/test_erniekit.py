@@ -245,6 +245,7 @@ MIXED = [{"path": "a", "weight": 0.8}, {"path": "c", "weight": 0.2}]
             "trainer.parallel",
             {"tp_size": 4, "sequence_parallel": True, "cp_size": 2, "ep_size": 4, "strict": False},
         ),
+        ("ddp_timeout=90", "trainer.parallel", {"timeout": 90}),
         ("max_steps=9 trainer.max_steps=2", "trainer.max_steps", 2),
         (
             f"train_dataset_path= train_dataset_prob=1 {TRAIN}.data_path=b",

@@ -120,6 +120,8 @@ def test_its_defaults_apply():
         ("neat_packing=true", "dataset_reader.train_reader.config.packing", True),
         ("overwrite_output_dir=true", "trainer.resume", False),
         ("resume_from_checkpoint=out/x", "trainer.load_checkpoint", "out/x"),
+        ("ddp_timeout=180000000", "trainer.parallel.timeout", 180_000_000),
+        ("ddp_timeout=-1", "trainer.parallel.timeout", None),
         ("seed=1 trainer.seed=2", "trainer.random_seed", 2),
     ],
 )

@@ -81,3 +81,6 @@ class Failing(wenxin.Trainer):
     done = fleetrun(2, task, 'imports=["failing"]', "trainer.type=Failing", check=False)
     assert done.returncode != 0
     assert "rank one gives up" in Path("log/workerlog.1").read_text()
+    others = Path("log/workerlog.0").read_text()
+    assert "ERROR: Rank 1 on " in others and "ended with RuntimeError: rank one gives up" in others
+    assert "Traceback" not in others

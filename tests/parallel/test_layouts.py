@@ -1,7 +1,5 @@
 """Every layout against one process."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -14,7 +12,6 @@ from tests.parallel.layouts import (
     LORA,
     RECOMPUTE,
     ROUTER_LOSSES,
-    SETTINGS,
     assert_each_matches_one_process,
     assert_matches_one_process,
     assert_same_routing,
@@ -27,7 +24,7 @@ from tests.parallel.layouts import (
 )
 from tests.pictures import write_picture_tasks
 from tests.retrieval import assert_same_gradient, first_gradient
-from tests.support import TASKS, checkpoint, curve, fleetrun, read, shell, steps_in, write
+from tests.support import checkpoint, curve, fleetrun, read, shell, steps_in, write
 from wenxin_appzoo.checkpoints.run_layout import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -156,57 +153,6 @@ def assert_gradient_is_that_of_one_batch(folder):
         whole = "dataset_reader.train_reader.config.batch_size=64", "trainer.output_path=whole"
         train("embedding.json", 1, *whole, "trainer.max_steps=1")
         assert_same_gradient(first_gradient("run"), first_gradient("whole"))
-
-
-def on_two_nodes(*overrides, check=True):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        master = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def launch(node):
-        nodes = ("--nnodes", 2, "--master", master, "--rank", node, "--log_dir", f"log{node}")
-        job = (TASKS / "sft/run_trainer.py", "sft.json", *SETTINGS, *layout(pp_size=2)[1:])
-        return shell("fleetrun", *nodes, *job, *overrides, check=check, timeout=240)
-
-    with ThreadPoolExecutor(2) as launchers:
-        return list(launchers.map(launch, range(2)))
-
-
-@pytest.mark.long
-def test_two_launchers_make_one_job_that_waits_for_a_slow_rank(here):
-    set_up(here)
-    train_alone("sft.json")
-    on_two_nodes(*rank_one_does("time.sleep(33)"))  # Gloo's own patience is 30 s.
-    assert_matches_one_process()
-
-
-def test_a_rank_that_is_killed_ends_the_other_node_too(here):
-    set_up(here)
-    assert all(
-        done.returncode
-        for done in on_two_nodes(
-            *rank_one_does("os._exit(9)"), "dataset_reader.dev_reader=null", check=False
-        )
-    )
-    assert "Another rank has ended" in (here / "log0/workerlog.0").read_text()
-
-
-def rank_one_does(statement):
-    write(
-        "odd.py",
-        f"""
-import os, time
-import wenxin_appzoo as wenxin
-
-@wenxin.register
-class Odd(wenxin.Trainer):
-    def update(self, *arguments):
-        if self.ranks.rank == 1 and self.state.step == 0:
-            {statement}
-        return super().update(*arguments)
-""",
-    )
-    return 'imports=["odd"]', "trainer.type=Odd"
 
 
 @pytest.mark.long

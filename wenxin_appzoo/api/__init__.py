@@ -14,6 +14,7 @@ from wenxin_appzoo.common.log import show_progress
 from wenxin_appzoo.common.signals import stoppable
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.inference.options import SHARD_GB
+from wenxin_appzoo.parallel.watchdog import watched
 
 if TYPE_CHECKING:
     from wenxin_appzoo.data.tokenizers import Tokenizer
@@ -77,7 +78,8 @@ def infer(
     checked = load_config(config, overrides, "infer")
     from wenxin_appzoo.api.inferring import predict_file
 
-    return predict_file(checked, resume)
+    with watched(checked.trainer.parallel.timeout, resumable=True):
+        return predict_file(checked, resume)
 
 
 @stoppable()

@@ -23,6 +23,7 @@ from wenxin_appzoo.common.threads import only_run, turn
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.models.model_options import Inputs, has_user_code
+from wenxin_appzoo.parallel.watchdog import watched
 
 if TYPE_CHECKING:
     from wenxin_appzoo.training.trainer import Trainer
@@ -33,11 +34,12 @@ Data = dict[str, Examples]  # By phase.
 @stoppable()
 def run_trainer(config: Config, *, resume: bool) -> dict[str, Any]:
     options = config.trainer
-    check_settings(config)
     # An evaluation only adds a folder of its own, so it may look at a live run.
     writes = options.writes and is_first_rank()
-    with only_run(), claimed(Path(options.output_path)) if writes else nullcontext():
-        return with_advice_on_memory(lambda: _run(config, resume, options.exports), config)
+    with only_run(), watched(options.parallel.timeout, resumable=options.is_do_train):
+        check_settings(config)
+        with claimed(Path(options.output_path)) if writes else nullcontext():
+            return with_advice_on_memory(lambda: _run(config, resume, options.exports), config)
 
 
 def _run(config: Config, resume: bool, exports: bool) -> dict[str, Any]:

@@ -19,6 +19,9 @@ class Interrupted(KeyboardInterrupt):
 class RankEnded(RuntimeError):
     """Another rank failed or was stopped, so this one's traceback would tell nothing."""
 
+    def __init__(self, message: str = "Stopped, since another rank has ended.") -> None:
+        super().__init__(message)
+
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no choice is near."""

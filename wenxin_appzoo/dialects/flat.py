@@ -40,6 +40,14 @@ def take_keys(config: Block, findings: Findings, kept: Collection[str] = ()) -> 
     return Keys(flat, findings)
 
 
+def translate_timeout(keys: Keys, trainer: Block) -> None:
+    seconds = keys.take("ddp_timeout", Any)
+    if type(seconds) in (int, float) and 0 <= seconds < math.inf:
+        keys.give("ddp_timeout", trainer.open("parallel"), "timeout", seconds)
+    elif seconds is not None:
+        keys.no_effect("ddp_timeout", "it is not a number of seconds")
+
+
 def account_for_the_rest(
     keys: Keys, no_effect: Mapping[str, str], ruled: Iterable[str], unread: str
 ) -> None:

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import paddle
-import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base import core
 
@@ -29,7 +27,7 @@ _COLLECTIVES = (
 
 class _Meeting:
     """Gloo gives up on a rank that is 30 s late, which a slow step or a save can be. So a group's
-    ranks first wait for each other here, for as long as they live.
+    ranks first wait for each other here, for as long as the watchdog lets them.
     """
 
     def __init__(self, name: str, rank: int, size: int) -> None:
@@ -42,14 +40,13 @@ class _Meeting:
             self._lines = [socket.create_connection(_address_of(f"{name}/meeting"))]
         for line in self._lines:
             line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def wait(self) -> None:
         try:
             for step in (self._hear, self._tell) if self._hosting else (self._tell, self._hear):
                 step()
         except ConnectionError:
-            raise RankEnded("Another rank has ended. Its log has the cause.") from None
+            raise RankEnded from None
 
     def _tell(self) -> None:
         for line in self._lines:
@@ -97,15 +94,6 @@ def repair_groups() -> None:
     for name in _COLLECTIVES:
         setattr(gloo, name, patiently(getattr(gloo, name)))
     gloo.send, gloo.recv = between_two(patiently(gloo.send)), between_two(patiently(gloo.recv))
-
-
-def connect_neighbors(stages: Any) -> None:
-    """At the start, since a rank would wait for good for a peer that died before they first met."""
-    token = paddle.zeros([1])
-    if stages.rank > 0:
-        dist.recv(token, stages.ranks[stages.rank - 1], stages)
-    if stages.rank + 1 < stages.nranks:
-        dist.send(token, stages.ranks[stages.rank + 1], stages)
 
 
 def _store(name: str, hosting: bool) -> Any:

@@ -60,6 +60,12 @@ class Parallel:
         "for ERNIEKit's YAML, it is reported and has no effect.",
     )
     offload_optimizer: bool = option(False, "Offload the optimizer state to CPU memory.")
+    timeout: float = option(
+        7200.0,
+        "The seconds that ranks wait for one that has stalled, before they name it and exit. "
+        "0: no limit.",
+        minimum=0,
+    )
 
     @property
     def replica_size(self) -> int:

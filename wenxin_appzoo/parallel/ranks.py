@@ -2,8 +2,10 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -17,12 +19,13 @@ from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.parallel.collectives import Group
 from wenxin_appzoo.parallel.gloo import adapt_to_cpu_ranks
-from wenxin_appzoo.parallel.gloo_groups import connect_neighbors
 from wenxin_appzoo.parallel.groups import Groups, make_groups
 from wenxin_appzoo.parallel.options import Parallel
+from wenxin_appzoo.parallel.watchdog import channel_of, count
 
 T = TypeVar("T")
 _joined: dict[str, int] = {}  # Fleet starts once in a process.
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter", "send", "recv")
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ def _start_fleet(device: str, degrees: dict[str, int]) -> None:
     if device == "cpu":
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"  # Also where Paddle is built for a GPU.
         adapt_to_cpu_ranks()
+    count(channel_of(range(launched_processes())))
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = dict(degrees)
     strategy.hybrid_parallel_order.sort(key=lambda axis: axis != "pp")  # As `groups.py` has it.
@@ -125,6 +129,31 @@ def _start_fleet(device: str, degrees: dict[str, int]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Current global rank")  # Said of every other group.
         fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
-    if device == "cpu" and degrees["pp_degree"] > 1:
-        connect_neighbors(fleet.get_hybrid_communicate_group().get_pipe_parallel_group())
+    kind = type(dist.get_group().process_group)  # Fleet's own layers and schedules use it too.
+    for name in dir(kind):
+        if name.startswith(_COLLECTIVES):
+            setattr(kind, name, _counted(getattr(kind, name), name))
     _joined.update(degrees)
+
+
+def _counted(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """So the watchdog knows who waits for whom."""
+
+    def run(group: Any, *arguments: Any, **options: Any) -> Any:
+        peer = arguments[1:2] if name.startswith(("send", "recv")) else ()
+        if channel := _channel(group, name.startswith("send"), *peer):
+            count(channel)
+        return collective(group, *arguments, **options)
+
+    return run
+
+
+@cache
+def _channel(process_group: Any, sends: bool, peer: int | None = None) -> str | None:
+    for group in dist.collective._get_group_map().values():
+        if group.process_group is process_group:
+            if peer is None:
+                return channel_of(group.ranks)
+            own, other = group.ranks[group.rank], group.ranks[peer]
+            return f"{own}>{other}" if sends else f"{other}>{own}"
+    return None

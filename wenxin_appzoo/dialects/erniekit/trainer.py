@@ -18,6 +18,7 @@ def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[s
     keys.move("gradient_accumulation_steps", trainer, "gradient_accumulation_steps")
     _precision(keys, trainer, config.open("model"))
     flat.translate_folder(keys, trainer)
+    flat.translate_timeout(keys, trainer)
     translate_parallel(keys, trainer.open("parallel"))
 
     epoch = _length(keys, config, "train" in phases)

@@ -27,7 +27,7 @@ _RULED = f"""{LORA_KEYS} {DPO_KEYS} {CHAT_KEYS} {QUANTIZATION_KEYS} {SWANLAB_KEY
     num_train_epochs max_steps gradient_accumulation_steps output_dir overwrite_output_dir
     resume_from_checkpoint eval_strategy evaluation_strategy eval_steps save_strategy save_steps
     save_total_limit logging_strategy logging_steps report_to run_name load_best_model_at_end
-    metric_for_best_model greater_is_better early_stopping_steps
+    metric_for_best_model greater_is_better early_stopping_steps ddp_timeout
     export_dir export_size export_legacy_format export_quantization_bit export_hub_model_id
     infer_dtype do_sample temperature top_p top_k max_new_tokens repetition_penalty num_beams"""
 
@@ -91,7 +91,7 @@ _NO_EFFECT = {
         export_device""",
     "the embeddings grow whenever tokens are added": "resize_vocab",
     "the loss is always a mean over the tokens of a whole update": "average_tokens_across_devices",
-    "`fleetrun` starts the ranks, and trainer.parallel lays them out": """ddp_timeout ddp_backend
+    "`fleetrun` starts the ranks, and trainer.parallel lays them out": """ddp_backend
         ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         local_rank accelerator_config parallelism_config ray_num_workers ray_init_kwargs
         ray_run_name ray_storage_path resources_per_worker placement_strategy master_addr

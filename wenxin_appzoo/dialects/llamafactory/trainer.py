@@ -36,6 +36,7 @@ def translate_trainer(keys: Keys, config: Block, only_evaluates: bool) -> list[s
     if keys.block.get("resume_from_checkpoint") in (True, False):
         keys.give(key := "resume_from_checkpoint", trainer, "resume", keys.take(key, bool))
     flat.translate_folder(keys, trainer)
+    flat.translate_timeout(keys, trainer)
     _whole_intervals(keys)
     flat.translate_logging(keys, trainer)
     flat.translate_saving(keys, trainer)
