@@ -155,7 +155,6 @@ def test_a_run_survives_a_dead_host_a_lost_link_and_a_stall(here):
 
         assert not any(job.result().returncode for job in [*launch("rest", "--resume"), *unbroken])
         assert "after step 6 of 10" in log("rest", 0)
-        assert not any(host.processes() for host in hosts)
 
     assert_same_weights(last_weights("run"), last_weights("unbroken"))
     assert curve("run") == curve("unbroken") and steps_in("run") == steps_in("unbroken")

@@ -40,6 +40,7 @@ class _Meeting:
             self._lines = [socket.create_connection(_address_of(f"{name}/meeting"))]
         for line in self._lines:
             line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def wait(self) -> None:
         try:

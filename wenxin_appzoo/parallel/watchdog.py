@@ -7,6 +7,7 @@ that has entered fewer of a group's collectives than another is the one that is 
 
 import faulthandler
 import json
+import math
 import mmap
 import os
 import re
@@ -72,7 +73,7 @@ class _Line:
     def receive(self, elapsed: float) -> None:
         self.silence += elapsed
         try:
-            data = self.link.recv(1 << 20, socket.MSG_DONTWAIT)
+            data = b"" if self.is_closed else self.link.recv(1 << 20, socket.MSG_DONTWAIT)
             self.is_closed = not data
         except OSError as error:
             data = b""
@@ -168,23 +169,23 @@ class _Peers:
 
     def __init__(self, rank: int) -> None:
         host, _, port = _endpoints()[-1].rpartition(":")
-        self._address, self._rank = (host, int(port)), rank
+        self._address, self.is_last = (host, int(port)), rank == launched_processes() - 1
         self.lines: list[_Line] = []
-        self.listener = None
-        if rank == launched_processes() - 1:
-            with suppress(OSError):
-                self.listener = socket.create_server(self._address, backlog=socket.SOMAXCONN)
-                self.listener.setblocking(False)
+        self._listener: socket.socket | None = None
 
     def hear(self, elapsed: float) -> dict[int, _Status]:
-        with suppress(OSError):
-            while self.listener:
-                self.lines.append(_Line(self.listener.accept()[0]))
-            if not self.lines and self._rank != launched_processes() - 1:
-                self.lines.append(_Line(socket.create_connection(self._address, timeout=1)))
-                self.lines[0].link.settimeout(None)
+        with suppress(OSError):  # None is left to accept; or it is tried again.
+            if self.is_last and not self._listener:
+                self._listener = socket.create_server(self._address, backlog=socket.SOMAXCONN)
+                self._listener.setblocking(False)
+            while self._listener:
+                self._add(self._listener.accept()[0])
+            if not self.lines:
+                self._add(socket.create_connection(self._address, timeout=1))
         for line in list(self.lines):
             line.receive(elapsed)
+            if line.is_closed:
+                line.link.close()
             if not line.status and (line.is_closed or line.silence > _LOST):
                 self.lines.remove(line)
                 line.link.close()
@@ -192,8 +193,24 @@ class _Peers:
 
     def tell(self, status: _Status) -> None:
         for line in self.lines:
-            if line.status or not self.listener:
+            if line.status or not self.is_last:
                 line.send(status)
+
+    def leave(self) -> None:
+        """Closing at once may reset a connection, and lose the last status."""
+        until = time.monotonic() + 1
+        for line in self.lines:
+            with suppress(OSError):
+                line.link.shutdown(socket.SHUT_WR)
+        while time.monotonic() < until and not all(line.is_closed for line in self.lines):
+            time.sleep(_TICK)
+            for line in self.lines:
+                line.receive(0)
+
+    def _add(self, link: socket.socket) -> None:
+        link.settimeout(None)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.lines.append(_Line(link))
 
 
 def _main() -> None:
@@ -225,7 +242,7 @@ def _main() -> None:
                 _say(f"WARNING: The watchdogs cannot meet at {_endpoints()[-1]}. A fault may hang.")
 
         verdict = verdict or next((it.verdict for it in ranks.values() if it.verdict), None)
-        decides = peers.listener or any(it.gone or it.silence > _DOUBT for it in ranks.values())
+        decides = peers.is_last or any(it.gone or it.silence > _DOUBT for it in ranks.values())
         cause = _first_cause(ranks, own.timeout, still) if decides and not verdict else None
         suspected = suspected + elapsed if cause else 0
         if cause and (suspected > _SETTLE or not is_alive):
@@ -240,6 +257,7 @@ def _main() -> None:
             ending = ticked + _GRACE
         elif ending and ticked > ending and os.getppid() == pid:
             os.kill(pid, signal.SIGKILL)
+    peers.leave()
 
 
 def _first_cause(ranks: dict[int, _Status], timeout: float, still: float) -> Cause | None:
@@ -249,7 +267,7 @@ def _first_cause(ranks: dict[int, _Status], timeout: float, still: float) -> Cau
     working = [it for it in running if not it.error]
     is_overdue = 0 < timeout < still and not all(it.frozen for it in working)
     has_errors = len(working) < len(running)  # Gloo raises them for a peer that it has lost.
-    patience = max(min(timeout or _LOST, _LOST), _DOUBT)
+    patience = max(min(timeout, _LOST), _DOUBT) if timeout else math.inf
     for it in working:
         if it.gone:
             return it.rank, "was killed or has crashed, perhaps for lack of memory"
