@@ -18,8 +18,9 @@ from tests.parallel.layouts import (
     set_up,
     train,
     train_alone,
+    weights,
 )
-from tests.support import TASKS, assert_same_weights, curve, last_weights, shell, steps_in, write
+from tests.support import TASKS, curve, shell, steps_in, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
@@ -156,7 +157,7 @@ def test_a_run_survives_a_dead_host_a_lost_link_and_a_stall(here):
         assert not any(job.result().returncode for job in [*launch("rest", "--resume"), *unbroken])
         assert "after step 6 of 10" in log("rest", 0)
 
-    assert_same_weights(last_weights("run"), last_weights("unbroken"))
+    assert weights("run", 10).tobytes() == weights("unbroken", 10).tobytes()
     assert curve("run") == curve("unbroken") and steps_in("run") == steps_in("unbroken")
     train_alone("sft.json")
     assert_matches_one_process()
