@@ -10,9 +10,12 @@ from safetensors import deserialize
 import wenxin_appzoo as wenxin
 from tests.quantization.support import DENSE, SPARSE, quantize, set_up
 from tests.support import read
+from wenxin_appzoo.api.planning import read_run
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.weights import write_tensors
+from wenxin_appzoo.config import load_config
 from wenxin_appzoo.quantization.budget import allocate
+from wenxin_appzoo.reports.memory.estimate import Estimator
 
 CALIBRATED = ("--calibration-data", "sft.jsonl")
 TIED, UNTIED = (DENSE | {"tie_word_embeddings": it} for it in (True, False))
@@ -81,3 +84,21 @@ def test_qlora_trains_on_the_mixed_codes_as_they_are(here, capsys):
     wenxin.train("sft.json", [*tuning, "model.pretrained=f", "trainer.output_path=floats"])
     np.testing.assert_allclose(tuned := logits("run"), logits("floats"), atol=2e-3)
     assert np.abs(tuned - logits("small")).max() > 0.1
+
+
+def test_a_plan_counts_mixed_codes_as_they_are_stored(here, capsys):
+    set_up(here, TIED)
+    quantize(capsys, "model", "wint4", *CALIBRATED, "--bits", "6")
+    quantize(capsys, "model", "wint4", *CALIBRATED, to="plain")
+
+    def planned_less_stored(folder):
+        settings = ["model.lora={}", f"model.pretrained={folder}", "model.quantization.type=wint4"]
+        work, setup = read_run(load_config("sft.json", settings, "plan"), 1)
+        stored = {name: it for name, it in open_tensors(Path(folder)).items() if ".blocks." in name}
+        codes = sum(
+            it.nbytes for name, it in stored.items() if name.endswith((".codes", ".scales"))
+        )
+        return Estimator(work).stages(setup)[0].weights - codes
+
+    assert {"int5", "int6"} & set(kinds("small").values())
+    assert planned_less_stored("small") == planned_less_stored("plain")

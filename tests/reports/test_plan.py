@@ -22,6 +22,7 @@ from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models_hub import ernie_sizes
 from wenxin_appzoo.parallel.layout import layer_sizes, why_unsupported
 from wenxin_appzoo.reports.memory import activations, search
+from wenxin_appzoo.reports.memory.activations import Tokens
 from wenxin_appzoo.reports.memory.estimate import Estimator
 from wenxin_appzoo.reports.memory.parameters import count, layers_of
 from wenxin_appzoo.reports.memory.workload import GB
@@ -53,6 +54,7 @@ TWO_STACKS = ENCODER | {
     "branch_num_attention_heads": 2,
 }
 READER, PARALLEL = "dataset_reader.train_reader.config", "trainer.parallel"
+ONE = f"{PARALLEL}.dp_size=1"
 CARD, SEEING = "trainer.precision=bf16", "model.freeze_vision_tower=false"
 
 
@@ -180,7 +182,7 @@ def test_a_layer_keeps_what_paddle_allocates_for_it(lora):
         states.stop_gradient = False
         gc.collect()
         before, output = allocated(), module(states, *rest)
-        kept = activations.need_of(work, layer, tokens, recompute=False).kept
+        kept = activations.need_of(work, layer, Tokens(tokens), recompute=False).kept
         assert allocated() - before == pytest.approx(kept, rel=0.1), layer.kind
         del output
 
@@ -254,7 +256,7 @@ def test_frozen_weights_are_counted_as_they_are_held(stored, settings, each):
 def test_only_plain_attention_needs_memory_for_its_scores():
     def passing(length, *settings):
         work, _ = run_of(config_for(SMOL), [f"{READER}.max_seq_len={length}", *settings])
-        return activations.need_of(work, layers_of(work)[1], 8192, recompute=False).passing
+        return activations.need_of(work, layers_of(work)[1], Tokens(8192), recompute=False).passing
 
     assert passing(8192, CARD) == passing(64, CARD) == passing(8192, CARD, "model.dropout=0.1")
     plain = CARD, "trainer.device=npu"
@@ -278,6 +280,42 @@ def test_ranks_split_every_expert_but_no_router_and_no_tower():
     split = sum(spec.size for name, spec in params.items() if re.match(matrices, name))
     [whole], [half] = (stages_of(network, f"{PARALLEL}.tp_size={n}", devices=n) for n in (1, 2))
     assert whole.weights - half.weights == 4 * split // 2
+
+
+def test_under_ep_a_rank_has_whole_experts_and_fewer_of_them():
+    params = run_of(config_for(MOE))[0].network.params
+    experts = sum(spec.size for spec in params.values() if len(spec.shape) == 3)
+    [whole], [quarter] = (stages_of(MOE, f"{PARALLEL}.ep_size={n}", devices=4) for n in (1, 4))
+    assert whole.weights - quarter.weights == whole.gradients - quarter.gradients == 3 * experts
+    assert quarter.activations == whole.activations  # It gets as many rows as it sends.
+    text = plan(config_for(MOE), [f"{PARALLEL}.ep_size=4"], devices=2, memory=8)
+    assert "Routing is taken to be even" in text and "takes 4 device(s), not 2" in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "of_head"),
+    [(["tp_size=4", "sequence_parallel=true"], 4, 1), (["cp_size=2"], 2, 1 / 2)],
+)
+def test_sp_and_cp_split_what_the_blocks_and_the_norm_keep(settings, ranks, of_head):
+    overrides = [CARD, "trainer.is_recompute=true", *(f"{PARALLEL}.{it}" for it in settings)]
+    [memory] = stages_of(QWEN, *overrides, devices=ranks)
+    assert memory.activations == 2 * 8192 * 8 * 512 * (81 / ranks + 2 * of_head)
+
+
+@pytest.mark.parametrize(
+    "settings", [["sequence_parallel=true"], ["ep_size=2"], ["strict=false", "cp_size=2"]]
+)
+def test_a_key_that_has_no_effect_changes_no_estimate(settings):
+    overrides = (f"{PARALLEL}.{it}" for it in settings)
+    assert stages_of(SMOL, *overrides, devices=2) == stages_of(SMOL, devices=2)
+
+
+def test_the_hosts_memory_is_given_for_a_device_a_node_and_all():
+    settings = [CARD, f"{PARALLEL}.offload_optimizer=true"]
+    text = plan(config_for(SMOL), settings, devices=12, memory=80)
+    line = r"up to (\S+) GB for a device, (\S+) GB for a node of 8, (\S+) GB in all"
+    expected = [n * 8 * 134_515_008 / GB for n in (1, 8, 12)]
+    assert list(map(float, re.search(line, text).groups())) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_tower_is_on_the_first_stage_and_keeps_nothing_while_frozen():
@@ -321,6 +359,9 @@ def test_a_frozen_shared_stack_keeps_no_activations():
         (ernie_sizes.A3B, [CARD], 12, 80),
         (ernie_sizes.VL_A47B, [CARD, SEEING, f"{READER}.batch_size=1"], 256, 80),
         (WIDE_ENCODER, [CARD], 4, 12),
+        # One long row needs CP. And keys that had no effect must not then take one.
+        (ERNIE, [CARD, f"{READER}.max_seq_len=131072", f"{READER}.batch_size=1", ONE], 8, 9),
+        (ernie_sizes.A3B, [CARD, f"{PARALLEL}.strict=false", f"{PARALLEL}.ep_size=16"], 8, 80),
     ],
 )
 def test_a_pasted_proposal_fits_and_keeps_the_global_batch(network, overrides, devices, memory):
@@ -334,6 +375,19 @@ def test_a_pasted_proposal_fits_and_keeps_the_global_batch(network, overrides, d
     assert setup.global_batch == run_of(config, overrides, devices)[1].global_batch
     assert Estimator(work).peak(setup) <= search.USABLE * memory * GB
     assert "It fits" in plan(config, overrides + pasted, devices=devices, memory=memory)
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [("model.type=Reward", "pp_size"), ('model.teacher={"path": "absent"}', "tp_size")],
+)
+def test_no_layout_is_tried_that_the_model_would_refuse(override, key):
+    def tried(*overrides):
+        work, own = run_of(config_for(SMOL), overrides)
+        choices = search.setups(Estimator(work), replace(own, batch_size=3), 3)
+        return {getattr(setup.parallel, key) for setup in choices}
+
+    assert (tried(), tried(override)) == ({1, 3}, {1})
 
 
 def test_when_nothing_fits_each_remedy_does():
@@ -421,6 +475,7 @@ def test_the_network_comes_from_a_folder_or_the_catalog(encoder):
         (['model.lora.targets=["qproj"]'], "Did you mean 'q_proj'?"),
         ([f"{PARALLEL}.tp_size=2"], "2 does not divide the model's num_attention_heads"),
         ([f"{PARALLEL}.pp_size=2", f"{PARALLEL}.sharding_stage=3"], "do not combine"),
+        ([f"{PARALLEL}.cp_size=2"], "2 ranks cannot share"),
         (["trainer.is_do_train=false"], "a plan is for training"),
     ],
 )

@@ -51,7 +51,9 @@ def _what_fits(config: Config) -> str:
     advice = f"`wenxin plan` says:\n\n{describe(work, own, devices, memory)}"
     if search.fits(estimator, own, memory):
         advice += "\nSo another program may be using the GPU: see nvidia-smi."
-        least = min(search.leanest(search.setups(estimator, own, devices)), key=estimator.peak)
+        if own.parallel.ep_size > 1:
+            advice += " Or this rank's experts got more than their share of the tokens."
+        least = search.least(estimator, search.setups(estimator, own, devices))
         if estimator.peak(least) < estimator.peak(own):
             advice += f" This needs the least memory:\n  {' '.join(overrides(own, least))}"
     return advice.rstrip()

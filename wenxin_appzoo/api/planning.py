@@ -2,20 +2,27 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from wenxin_appzoo.checkpoints.saved import SavedModel, find_sizes
+from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_sizes
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.images import ImageSettings
 from wenxin_appzoo.data.options import MixtureConfig, TextFieldOptions
 from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
 from wenxin_appzoo.kernels.cpu import chosen_build
+from wenxin_appzoo.kernels.quantized_weight import KINDS, Kind
+from wenxin_appzoo.models.language_teacher import teacher_in
 from wenxin_appzoo.models.model_options import has_user_code, weights_dtype
 from wenxin_appzoo.models_hub.fetch import local_path
+from wenxin_appzoo.networks.base import Network
+from wenxin_appzoo.parallel.layout import settled
+from wenxin_appzoo.parallel.options import Parallel
+from wenxin_appzoo.quantization.options import Quantization
 from wenxin_appzoo.reports.memory.text import describe
 from wenxin_appzoo.reports.memory.workload import FP32, GB, Kernels, Setup, Workload
 
@@ -47,9 +54,6 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
     network, device = model.configure_network(saved.network), device or _device(config)
     if model.add_tokens and not trained:  # At most: only the tokenizer knows of spare rows.
         network = network.resized(network.vocab_size + len(model.add_tokens))
-    parallel = trainer.parallel
-    dp_size = parallel.dp_size or max(1, devices // (parallel.tp_size * parallel.pp_size))
-    parallel = replace(parallel, dp_size=dp_size)
     precision = _precision(trainer.precision, device, has_user_code(model, trainer.type))
     dtype, kernels = weights_dtype(model, trainer.type), _kernels(device)
     work = Workload(
@@ -60,6 +64,8 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         sampled_tokens=model.sampled_tokens,
         generates=model.on_policy or bool(trainer.scorers),
+        distills=teacher_in(model) is not None,
+        stored_kinds=_stored_kinds(saved, model.quantization),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,
         sequences=_SEQUENCES.get(model.reader_type, 1) + getattr(reader.config, "max_negatives", 0),
         in_tokens=reader.config.in_tokens,
@@ -69,8 +75,36 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         frozen_bytes=2 if _holds_half(dtype, saved, precision, kernels) else FP32,
         kernels=kernels,
     )
-    accumulation = trainer.gradient_accumulation_steps
-    return work, Setup(parallel, reader.config.batch_size, accumulation, trainer.is_recompute)
+    batch = reader.config.batch_size, trainer.gradient_accumulation_steps
+    parallel = _layout(config, network, devices)
+    return work, Setup(parallel, *batch, trainer.is_recompute, trainer.parallel)
+
+
+def _layout(config: Config, network: Network, devices: int) -> Parallel:
+    """As it would take effect. It may need another number of devices."""
+    layout = settled(config.trainer.parallel, network, devices)[0]
+    ranks = layout.tp_size * layout.cp_size  # Of a replica, on each stage.
+    step = layout.ep_size // math.gcd(layout.ep_size, ranks)
+    dp_size = layout.dp_size or max(1, devices // (layout.replica_size * step)) * step
+    if dp_size % step:
+        raise config.error(
+            "trainer.parallel.ep_size",
+            f"{layout.ep_size} does not divide the {dp_size * ranks} rank(s) of a stage. Make "
+            f"dp_size a multiple of {step}.",
+        )
+    return replace(layout, dp_size=dp_size)
+
+
+def _stored_kinds(saved: SavedModel, quantization: Quantization | None) -> dict[str, Kind]:
+    """A run keeps the codes of a base that is quantized alike, and GPTQ may have mixed them."""
+    if quantization and saved.base:
+        with suppress(UserError):  # A plan does without it.
+            saved = find_base(saved, weights=False)
+    if not (quantization and saved.manifest):
+        return {}
+    is_alike = (saved.manifest.model.get("quantization") or {}).get("type") == quantization.type
+    layers = saved.manifest.coded_layers.items() if is_alike else ()
+    return {name: layer["kind"] for name, layer in layers if layer.get("kind") in KINDS}
 
 
 def _trained_weights(config: Config) -> str | None:

@@ -1,15 +1,15 @@
-"""A network's tensors, step by step, as one tensor-parallel rank holds them."""
+"""A network's tensors, step by step, as one rank of a layout holds them."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from wenxin_appzoo.adapters.options import run_params
 from wenxin_appzoo.kernels.quantized_weight import row_sizes
-from wenxin_appzoo.networks.base import Step
 from wenxin_appzoo.networks.decoder import EMBEDDING
-from wenxin_appzoo.networks.params import ParamSpec
+from wenxin_appzoo.networks.params import EXPERTS, ParamSpec
 from wenxin_appzoo.networks.specs import ExpertsSpec, LinearSpec
+from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.reports.memory.workload import FP32, Workload
 
 
@@ -20,6 +20,7 @@ class Weight(NamedTuple):
     codes: int = 0  # Bytes, if it is quantized. Only one that learns is also held in float.
     each: int = FP32  # The bytes of a value.
     copy: int = 0  # The bytes of its working copy, if it is multiplied in a narrower type.
+    by_expert: bool = False  # It is this rank's experts, under EP.
 
     @property
     def bytes(self) -> int:
@@ -33,7 +34,7 @@ class Linear(NamedTuple):
     trainable: bool
     kept: int  # The values of each token that its adapter keeps; 0 without one.
     added: int  # Its adapter's parameters, with each as wide as the layer.
-    experts: int  # How many are stacked, or 0 for a plain matrix.
+    experts: int  # How many are stacked on this rank, or 0 for a plain matrix.
     rows: int  # How often a token passes it.
     quantized: bool
 
@@ -46,7 +47,8 @@ class Linear(NamedTuple):
         return (self.experts or 1) * self.inputs * self.outputs
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True, eq=False)  # A search looks it up often, so it is hashed by identity.
+class Layer:
     kind: str
     weights: tuple[Weight, ...]
     hidden: int
@@ -55,17 +57,17 @@ class Layer(NamedTuple):
     tokens: int = 1
     split: bool = False  # Over tensor-parallel ranks.
     forward_only: bool = False
+    sees_all: bool = False  # It runs before SP and CP split the tokens.
+    narrows: bool = False  # The last block, which goes on with the tokens that the head reads.
 
     def linear(self, name: str) -> Linear:
         return next(linear for linear in self.linears if linear.name == name)
 
 
-def layers_of(work: Workload, tp_size: int = 1) -> list[Layer]:
+def layers_of(work: Workload) -> list[Layer]:
     """One for each step. The Model's own head is a further one. A tied matrix is in two."""
-    params = run_params(work.network, work.lora, tp_size)
-    layers = [_layer(work, step, step.among(params), tp_size) for step in work.network.steps]
-    head = tuple(Weight(size, True, whole=True) for size in work.head_sizes)
-    return [*layers, Layer("classifier", head, work.network.output_size)] if head else layers
+    params, count = run_params(work.network, work.lora), len(work.network.steps)
+    return [layer_at(work, at, params, Parallel()) for at in range(count + bool(work.head_sizes))]
 
 
 def weights_of(work: Workload, layers: list[Layer]) -> list[Weight]:
@@ -80,8 +82,12 @@ def count(work: Workload) -> tuple[int, int]:
     return sum(w.size for w in weights), sum(w.size for w in weights if w.trainable)
 
 
-def _layer(work: Workload, step: Step, params: dict[str, ParamSpec], ranks: int) -> Layer:
-    weights = tuple(_weight(work, name, spec, ranks) for name, spec in params.items())
+def layer_at(work: Workload, index: int, params: dict[str, ParamSpec], parallel: Parallel) -> Layer:
+    """`params` are the `split_params` of that layout."""
+    if index == len(steps := work.network.steps):
+        head = tuple(Weight(size, True, whole=True) for size in work.head_sizes)
+        return Layer("classifier", head, work.network.output_size)
+    step, params = steps[index], steps[index].among(params)
     specs, path = step.among(work.network.specs), next(iter(step.layers), "")
     pools = {name: spec for name, spec in specs.items() if isinstance(spec, ExpertsSpec)}
     # Of two pools of experts, a token is taken to pass the wider.
@@ -90,35 +96,47 @@ def _layer(work: Workload, step: Step, params: dict[str, ParamSpec], ranks: int)
         if isinstance(spec, LinearSpec):
             weight = params[f"{name}.weight"]
             rows = pools[widest].active * name.startswith(f"{widest}.") if spec.experts else 1
-            *_, inputs, outputs = weight.shape_on(ranks)
+            *stack, inputs, outputs = shape = weight.shape_on(parallel.parts_of(weight))
             targets = len(work.adapted.get(name, ()))
             kept = work.lora.kept_width(targets, outputs) if work.lora and targets else 0
-            whole = replace(weight, shape=weight.shape_on(ranks))
+            whole = replace(weight, shape=shape)
             each = work.lora.params(whole, outputs).values() if work.lora else ()
             added = targets * sum(it.size for it in each)
             quantized = bool(work.quantization and weight.quantizable)
-            own = inputs, outputs, weight.trainable, kept, added, spec.experts, rows, quantized
+            own = inputs, outputs, weight.trainable, kept, added, sum(stack), rows, quantized
             linears.append(Linear(name.removeprefix(f"{path}."), *own))
     block: Any = work.network.specs[path] if step.kind.endswith("block") else None
     if hasattr(block, "index"):  # Blocks that differ only so are estimated once.
         block = replace(block, index=0)
-    split = any(spec.split is not None for spec in params.values())
-    frozen = work.network.is_frozen(path)
-    return Layer(step.kind, weights, step.width, tuple(linears), block, step.tokens, split, frozen)
+    return Layer(
+        step.kind,
+        tuple(_weight(work, name, spec, parallel) for name, spec in params.items()),
+        step.width,
+        tuple(linears),
+        block,
+        step.tokens,
+        split=any(spec.split not in (None, EXPERTS) for spec in params.values()),
+        forward_only=work.network.is_frozen(path),
+        sees_all=step.joined or step.kind == "embedding",
+        narrows=step.kind == "decoder_block"
+        and all(it.kind != step.kind for it in steps[index + 1 :]),
+    )
 
 
-def _weight(work: Workload, name: str, spec: ParamSpec, ranks: int) -> Weight:
-    shape = spec.shape_on(ranks)
-    size, codes = math.prod(shape), _codes(work, spec, shape)
+def _weight(work: Workload, name: str, spec: ParamSpec, parallel: Parallel) -> Weight:
+    shape = spec.shape_on(parallel.parts_of(spec))
+    size, codes = math.prod(shape), _codes(work, name, shape) if spec.quantizable else 0
     stays_wide = spec.trainable or not spec.half or (len(shape) == 1 and work.device == "cpu")
     each = FP32 if stays_wide else work.frozen_bytes
     is_multiplied = spec.adaptable or spec.quantizable or name == work.network.output_weight
-    has_copy = is_multiplied and not codes and work.value_bytes < each
-    return Weight(size, spec.trainable, not spec.shardable, codes, each, 2 * size * has_copy)
+    copy = 2 * size * (is_multiplied and not codes and work.value_bytes < each)
+    by_expert = spec.split == EXPERTS
+    return Weight(size, spec.trainable, not spec.shardable, codes, each, copy, by_expert)
 
 
-def _codes(work: Workload, spec: ParamSpec, shape: tuple[int, ...]) -> int:
-    if work.quantization is None or not spec.quantizable:
+def _codes(work: Workload, name: str, shape: tuple[int, ...]) -> int:
+    if work.quantization is None:
         return 0
-    codes, scales = row_sizes(work.quantization.kind_for(experts=len(shape) == 3), shape[-2])
+    usual = work.quantization.kind_for(experts=len(shape) == 3)
+    codes, scales = row_sizes(work.stored_kinds.get(name.removesuffix(".weight"), usual), shape[-2])
     return math.prod(shape) // shape[-2] * (codes + FP32 * scales)

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import isqrt
+from math import isqrt, log2
 from typing import Literal
 
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.reports.memory.estimate import Estimator
-from wenxin_appzoo.reports.memory.workload import Setup
+from wenxin_appzoo.reports.memory.workload import GPUS_IN_A_NODE, Setup
 
 USABLE = 0.9  # An allocator loses some memory between its blocks.
-_GPUS_IN_A_NODE = 8  # Tensor parallelism talks too much to cross nodes.
+_EXCHANGE = 0.05  # Assumed: the share of a step's time that each of `_exchanges` adds.
+_EVEN_BLOCKS = "type:TransformerBlock"
 _STAGES: tuple[Literal[0, 1, 2, 3], ...] = (0, 1, 2, 3)
 _USUAL_COUNTS = sorted(base << power for base in (2, 3) for power in range(9))
 
@@ -24,18 +25,20 @@ def setups(estimator: Estimator, own: Setup, devices: int) -> list[Setup]:
     """All that use every device and keep the global batch, the likely fastest first."""
     work, found = estimator.work, []
     for parallel in _layouts(estimator, own, devices):
-        if work.generates and parallel.splitting_key:
-            continue
         share = own.global_batch // (parallel.dp_size or 1)
         # A budget of tokens below one row would no longer bound a micro-batch.
         least = min(own.batch_size, work.row) if work.in_tokens else 1
         sizes = [size for size in _divisors(share) if least <= size <= own.batch_size]
+        # The default cut counts trainable parameters, and so misses a frozen vision encoder.
+        methods = [parallel.pp_partition_method, *[_EVEN_BLOCKS] * (parallel.pp_size > 1)]
         offloads = (False,) if work.device == "cpu" else (False, True)
-        found += [
-            Setup(replace(parallel, offload_optimizer=offload), size, share // size, recompute)
-            for size, recompute, offload in product(sizes, (False, True), offloads)
-        ]
-    return sorted(found, key=_cost)
+        for method, offload in product(dict.fromkeys(methods), offloads):
+            layout = replace(parallel, pp_partition_method=method, offload_optimizer=offload)
+            found += [
+                Setup(layout, size, share // size, recompute)
+                for size, recompute in product(sizes, (False, True))
+            ]
+    return sorted(found, key=_cost)  # Of equals, the config's own cut stays first.
 
 
 def propose(estimator: Estimator, choices: list[Setup], memory: float) -> Setup | None:
@@ -61,6 +64,16 @@ def with_shorter_rows(
     return None
 
 
+def least(estimator: Estimator, choices: list[Setup]) -> Setup:
+    """The one that needs the least memory."""
+    best, *others = leanest(choices)
+    peak = estimator.peak(best)
+    for setup in others:
+        if estimator.stays_within(setup, peak - 1):
+            best, peak = setup, estimator.peak(setup)
+    return best
+
+
 def leanest(choices: list[Setup]) -> list[Setup]:
     """Each layout with recompute and its smallest micro-batch, which is quicker to try."""
     best: dict[Parallel, Setup] = {}
@@ -70,27 +83,41 @@ def leanest(choices: list[Setup]) -> list[Setup]:
 
 
 def _layouts(estimator: Estimator, own: Setup, devices: int) -> Iterator[Parallel]:
-    widest = max(_GPUS_IN_A_NODE, own.parallel.tp_size)
-    for tp_size in (size for size in _divisors(devices) if size <= widest):
-        for pp_size in _divisors(devices // tp_size):
-            dp_size = devices // (tp_size * pp_size)
-            if own.global_batch % dp_size or pp_size > estimator.work.network.num_hidden_layers:
-                continue
-            sizes = replace(own.parallel, dp_size=dp_size, tp_size=tp_size, pp_size=pp_size)
-            for stage in _STAGES if dp_size > 1 else _STAGES[:1]:
-                parallel = replace(sizes, sharding_stage=stage, offload_optimizer=False)
-                if estimator.allows(parallel):
-                    yield parallel
+    """TP comes with SP wherever that works, since it saves memory at little cost."""
+    allowed, depth = estimator.layouts.allowed, estimator.work.network.num_hidden_layers
+    plain = replace(own.parallel, sequence_parallel=True, offload_optimizer=False)
+    divisors = _divisors(devices)
+    # These talk too much to cross nodes.
+    tp_sizes = [size for size in divisors if size <= max(GPUS_IN_A_NODE, plain.tp_size)]
+    cp_sizes = [size for size in divisors if size <= max(GPUS_IN_A_NODE, plain.cp_size)]
+    ep_sizes = [size for size in divisors if allowed(Parallel(ep_size=size))]
+    for tp_size, cp_size, pp_size in product(tp_sizes, cp_sizes, divisors):
+        dp_size, left = divmod(devices, tp_size * cp_size * pp_size)
+        if left or own.global_batch % dp_size or pp_size > max(1, depth):
+            continue
+        sizes = replace(plain, dp_size=dp_size, tp_size=tp_size, cp_size=cp_size, pp_size=pp_size)
+        for ep_size, stage in product(ep_sizes, _STAGES if dp_size * cp_size > 1 else _STAGES[:1]):
+            if devices % (ep_size * pp_size) == 0 and (
+                parallel := allowed(replace(sizes, ep_size=ep_size, sharding_stage=stage))
+            ):
+                yield parallel
 
 
 def _cost(setup: Setup) -> tuple[float, ...]:
-    """Arithmetic and waiting can be counted. Traffic cannot, so it only breaks ties."""
     parallel = setup.parallel
     passes = 4 if setup.recompute else 3  # The backward pass costs two forward ones.
     filling = (setup.accumulation + parallel.pp_size - 1) / setup.accumulation
+    time = passes * filling * (1 + _EXCHANGE * _exchanges(parallel))
+    ties = -setup.batch_size, parallel.sharding_stage, parallel.cp_size, parallel.ep_size
+    return parallel.offload_optimizer, time, *ties
+
+
+def _exchanges(parallel: Parallel) -> float:
+    """A rough measure of the traffic in every block. That between nodes counts more."""
+    heads = parallel.tp_size * parallel.cp_size
+    between_nodes = (heads > GPUS_IN_A_NODE) + (parallel.ep_size > GPUS_IN_A_NODE)
     return (
-        *(parallel.offload_optimizer, passes * filling, parallel.tp_size),
-        *(parallel.sharding_stage == 3, -setup.batch_size, parallel.sharding_stage),
+        log2(heads) + (parallel.ep_size > 1) + 4 * (between_nodes + (parallel.sharding_stage == 3))
     )
 
 

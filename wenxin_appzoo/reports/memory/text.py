@@ -8,9 +8,9 @@ from typing import Any
 from wenxin_appzoo.adapters.options import LoraOptions
 from wenxin_appzoo.quantization.options import Quantization
 from wenxin_appzoo.reports.memory import search
-from wenxin_appzoo.reports.memory.estimate import Estimator
+from wenxin_appzoo.reports.memory.estimate import Estimator, Memory
 from wenxin_appzoo.reports.memory.parameters import count
-from wenxin_appzoo.reports.memory.workload import GB, Setup, Workload
+from wenxin_appzoo.reports.memory.workload import GB, GPUS_IN_A_NODE, Setup, Workload
 
 _READER = "dataset_reader.train_reader.config"
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporaries", "runtime", "total")
@@ -29,12 +29,19 @@ def describe(work: Workload, own: Setup, devices: int, memory: float) -> str:
 
 def overrides(own: Setup, other: Setup) -> list[str]:
     """What turns the one into the other. The config may state another `dp_size`, or none."""
-    before = _keys(own) | {"trainer.parallel.dp_size": None}
-    return [f"{key}={json.dumps(new)}" for key, new in _keys(other).items() if new != before[key]]
+    before = _keys(replace(own, parallel=replace(own.stated or own.parallel, dp_size=None)))
+    changed = {key: new for key, new in _keys(other).items() if new != before[key]}
+    return [f"{key}={_as_word(new)}" for key, new in changed.items()]
+
+
+def _as_word(value: Any) -> str:
+    """A shell would take the quotes off a text, and the only one proposed needs none."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _keys(setup: Setup) -> dict[str, Any]:
-    names = ("dp_size", "tp_size", "pp_size", "sharding_stage", "offload_optimizer")
+    names = ["dp_size", "tp_size", "pp_size", "pp_partition_method", "sequence_parallel"]
+    names += ["cp_size", "ep_size", "sharding_stage", "offload_optimizer"]
     return {
         **{f"trainer.parallel.{name}": getattr(setup.parallel, name) for name in names},
         "trainer.is_recompute": setup.recompute,
@@ -85,7 +92,7 @@ def _remedies(
 
     if choices:
         opening = f"No layout fits on {devices} x {memory / GB:g} GB."
-        least = min(search.leanest(choices), key=estimator.peak)
+        least = search.least(estimator, choices)
         needed = estimator.peak(least) / search.USABLE + GB / 200  # So that it rounds up.
         offer(f"{_gb(needed)} GB on each device", least)
     else:
@@ -120,12 +127,15 @@ def _with_adapters(work: Workload) -> Iterator[tuple[str, Workload, list[str]]]:
 
 def _table(estimator: Estimator, setup: Setup) -> list[str]:
     parallel, stages = setup.parallel, estimator.stages(setup)
-    offloaded = max(stage.offloaded for stage in stages)
+    offloaded = any(stage.offloaded for stage in stages)
+    context = f" x cp {parallel.cp_size}" * (parallel.cp_size > 1)
     features = [
-        f"dp {setup.dp_size} x tp {parallel.tp_size} x pp {parallel.pp_size}",
+        f"dp {setup.dp_size}{context} x tp {parallel.tp_size} x pp {parallel.pp_size}",
+        *["sp"] * parallel.sequence_parallel,
+        *[f"ep {parallel.ep_size}"] * (parallel.ep_size > 1),
         *[f"sharding stage {parallel.sharding_stage}"] * bool(parallel.sharding_stage),
         *["gradient checkpointing"] * setup.recompute,
-        *["offload"] * bool(offloaded),
+        *["offload"] * offloaded,
     ]
     lines = [
         f"  {', '.join(features)}; {setup.accumulation} micro-batch(es) of up to "
@@ -136,8 +146,20 @@ def _table(estimator: Estimator, setup: Setup) -> list[str]:
         cells = (f"{_gb(getattr(stage, name)):>{max(len(name), 7) + 2}}" for name in _COLUMNS)
         lines.append(f"  {f'stage {index}' if len(stages) > 1 else 'a device':<9}" + "".join(cells))
     if offloaded:
-        lines.append(f"  The host also holds up to {_gb(offloaded)} GB for each device.")
+        lines.append(_on_hosts(stages, setup.devices))
+    if parallel.ep_size > 1:
+        lines.append("  Routing is taken to be even. A rank with busier experts needs more.")
     return lines
+
+
+def _on_hosts(stages: list[Memory], devices: int) -> str:
+    """Ranks are numbered by stage, and fill one node after another."""
+    each = [stage.offloaded for stage in stages for _ in range(devices // len(stages))]
+    node = max(sum(each[at : at + GPUS_IN_A_NODE]) for at in range(0, devices, GPUS_IN_A_NODE))
+    parts = [f"up to {_gb(max(each))} GB for a device"]
+    parts += [f"{_gb(node)} GB for a node of {GPUS_IN_A_NODE}"] * (devices > GPUS_IN_A_NODE)
+    parts += [f"{_gb(sum(each))} GB in all"] * (devices > 1)
+    return f"  Host memory: {', '.join(parts)}."
 
 
 def _gb(size: float) -> str:

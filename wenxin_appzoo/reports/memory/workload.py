@@ -1,16 +1,19 @@
 """What a plan takes as given, and what it may change."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from wenxin_appzoo.adapters.options import AdapterOptions, Targets
+from wenxin_appzoo.kernels.quantized_weight import Kind
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.quantization.options import Quantization
 
 GB = 1 << 30
 FP32 = 4
+GPUS_IN_A_NODE = 8
 
 Kernels = Literal["compiled", "fused", "reference"]
 
@@ -32,6 +35,8 @@ class Workload:
     kernels: Kernels
     sampled_tokens: int = 0  # Of a row's completions.
     generates: bool = False  # During the run, so that each rank needs the whole model.
+    distills: bool = False  # Which needs the whole head.
+    stored_kinds: Mapping[str, Kind] = field(default_factory=dict)  # Of a quantized base's layers.
 
     @cached_property
     def adapted(self) -> dict[str, Targets]:
@@ -58,12 +63,13 @@ class Workload:
 
 @dataclass(frozen=True)
 class Setup:
-    """A way to run a workload. `parallel.dp_size` is set."""
+    """A way to run a workload. `parallel` is `settled`, and its `dp_size` is set."""
 
     parallel: Parallel
     batch_size: int
     accumulation: int
     recompute: bool
+    stated: Parallel | None = None  # As a config has it, before it is settled.
 
     @property
     def dp_size(self) -> int:
@@ -71,7 +77,7 @@ class Setup:
 
     @property
     def devices(self) -> int:
-        return self.dp_size * self.parallel.tp_size * self.parallel.pp_size
+        return self.dp_size * self.parallel.replica_size
 
     @property
     def global_batch(self) -> int:
