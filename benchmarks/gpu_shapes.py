@@ -9,6 +9,7 @@ KEY=VALUE overrides the training config, or with `inference.` an option of gener
 
 import argparse
 import gc
+import itertools
 import json
 import logging
 import math
@@ -16,7 +17,8 @@ import os
 import re
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import wenxin_appzoo as wenxin
 from tests.gpu import simulator
+from wenxin_appzoo.networks.base import Network
+from wenxin_appzoo.networks.families import read_network_config
 
 GB = 1 << 30
 ROW, PROMPT = 4096, 1024
-_COMMON = {"max_position_embeddings": 32768, "eos_token_id": 1, "torch_dtype": "bfloat16"}
+_COMMON = {"max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 MODELS = {
     "Qwen2.5-7B": {
         "model_type": "qwen2",
@@ -66,6 +70,7 @@ TRAINING = {
     "moe": (ERNIE, []),
 }
 CASES = [*TRAINING, "generate"]
+_runs = itertools.count()
 COLUMNS = {
     "Case": 24,
     "Peak GB": 8,
@@ -86,52 +91,72 @@ class Result:
     plan: float | None = None
 
 
-def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(network: Network) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Under Hugging Face's names."""
-    hidden, experts = config["hidden_size"], config.get("moe_num_experts", 0)
-    q, kv = 128 * config["num_attention_heads"], 128 * config["num_key_value_heads"]
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    for index in range(config["num_hidden_layers"]):
-        block = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-        block["self_attn.o_proj.weight"] = (hidden, q)
-        for name, width in zip("qkv", (q, kv, kv), strict=True):
-            block[f"self_attn.{name}_proj.weight"] = (width, hidden)
-            if config["model_type"] == "qwen2":
-                block[f"self_attn.{name}_proj.bias"] = (width,)
-        mlps = {"mlp": config["intermediate_size"]}
-        if experts and index >= config["moe_layer_start_index"]:
-            width = config["moe_intermediate_size"]
-            mlps = {f"mlp.experts.{expert}": width for expert in range(experts)}
-            mlps["mlp.shared_experts"] = width * config["moe_num_shared_experts"]
-            block["mlp.gate.weight"] = (experts, hidden)
-            block["mlp.moe_statics.e_score_correction_bias"] = (1, experts)
-        for mlp, width in mlps.items():
-            block |= {f"{mlp}.{name}_proj.weight": (width, hidden) for name in ("gate", "up")}
-            block[f"{mlp}.down_proj.weight"] = (hidden, width)
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in block.items()}
-    return shapes | {"model.norm.weight": (hidden,)}
+    naming = network.namings[0]
+    for name, spec in network.params.items():
+        stored = naming.find(name, naming.prefixes[0])
+        *leading, total = spec.shape[bool(stored.stack) :]
+        for own in stored.unstacked():
+            for part, width in zip(own.names, own.widths_within(total), strict=True):
+                yield part, (*leading, width)[:: -1 if own.transposed else 1]
 
 
-def write_model(name: str) -> None:
-    """Its bf16 weights are one hole in a sparse file."""
-    from tests.language import write_byte_tokenizer
+def write_model(folder: Path, config: dict[str, Any]) -> None:
+    """Its bf16 weights are one hole in a sparse file, and its tokens are bytes."""
+    from tests.experts import VL, write_tokenizer
 
-    write_byte_tokenizer(Path(name))
-    Path(name, "config.json").write_text(json.dumps(MODELS[name] | _COMMON))
+    marks = {key: VL[key] for key in VL if key.endswith("token_id") and "vision_config" in config}
+    write_tokenizer(folder, config)
+    (folder / "config.json").write_text(json.dumps(_COMMON | config | marks | {"eos_token_id": 1}))
     header, end = {}, 0
-    for tensor, shape in tensor_shapes(MODELS[name]).items():
+    for tensor, shape in tensor_shapes(read_network_config(folder / "config.json")):
         start, end = end, end + 2 * math.prod(shape)
         header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    with Path(name, "model.safetensors").open("wb") as file:
+    with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
 
 
+@contextmanager
+def shapes_alone() -> Iterator[None]:
+    """On the host too. A fused kernel's check needs real values, as it compares them."""
+    from tests.gpu.simulator.host_arrays import uniform_weights
+    from wenxin_appzoo.kernels import fast_paths
+
+    check = simulator.with_values()(fast_paths.find_fault)
+    with uniform_weights(), patch.object(fast_paths, "find_fault", check):
+        yield
+
+
 class Measured(Exception):
     """Ends a run that will not be exported."""
+
+
+def measured_run(
+    config: Any, overrides: list[str], begin: Callable[[int], None] = lambda tokens: None
+) -> tuple[simulator.Record, int]:
+    """Its second update, and the peak of it all. `begin` is told the tokens of the first row."""
+    steps, recording = [], ExitStack()
+
+    class Measure(wenxin.Callback):
+        def on_step_begin(self, step: int) -> None:
+            begin(int(self.job.data["train"].lengths[0]))
+            steps.append(recording.enter_context(simulator.record()))
+
+        def on_step_end(self, step: int) -> None:
+            recording.close()
+            if step == 2 and _EXPORT not in overrides:
+                raise Measured
+
+    Measure.__name__ += str(next(_runs))
+    wenxin.register(Measure)
+    settings = ["trainer.max_steps=2", "trainer.report_to=[]", "trainer.save_inference_model=false"]
+    settings += [f'trainer.callbacks=[{{"type": "{Measure.__name__}"}}]']
+    with simulator.record() as whole, suppress(Measured):
+        wenxin.train(config, [*settings, *overrides])
+    return steps[-1], whole.peak_memory
 
 
 def train(case: str, overrides: list[str]) -> Result:
@@ -145,31 +170,14 @@ def train(case: str, overrides: list[str]) -> Result:
         "trainer": {
             "device": "gpu",
             "output_path": case,
-            "max_steps": 2,
             "logging_steps": 1,
             "gradient_checkpointing": True,
-            "save_inference_model": False,
-            "report_to": [],
         },
     }
-    steps, recording = [], ExitStack()
-
-    class Measure(wenxin.Callback):
-        def on_step_begin(self, step: int) -> None:
-            steps.append(recording.enter_context(simulator.record()))
-
-        def on_step_end(self, step: int) -> None:
-            recording.close()
-            if step == 2 and _EXPORT not in overrides:
-                raise Measured
-
-    Measure.__name__ += case.title()
-    wenxin.register(Measure)
-    with simulator.record() as whole, suppress(Measured):
-        wenxin.train(config, [*overrides, f'trainer.callbacks=[{{"type": "{Measure.__name__}"}}]'])
+    step, whole = measured_run(config, overrides)
     plan = wenxin.plan(config, overrides, memory=simulator.current().memory / GB)
     *_, runtime, total = re.search(r"^ +a device .*", plan, re.MULTILINE)[0].split()
-    return Result(f"{model} {case}", steps[-1], whole.peak_memory, float(total) - float(runtime))
+    return Result(f"{model} {case}", step, whole, float(total) - float(runtime))
 
 
 def generate(batches: list[int], options: dict[str, Any]) -> list[Result]:
@@ -208,22 +216,17 @@ def report(result: Result, kernels: int) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    from tests.gpu.simulator.host_arrays import uniform_weights
-    from wenxin_appzoo.kernels import fast_paths
-
     cases = [word for word in arguments.words if "=" not in word] or CASES
     settings = [word for word in arguments.words if "=" in word]
     overrides = [word for word in settings if not word.startswith("inference.")]
     pairs = (word.removeprefix("inference.").split("=", 1) for word in {*settings} - {*overrides})
     options = dict(pairs)
-    for name in MODELS:
-        write_model(name)
+    for name, config in MODELS.items():
+        write_model(Path(name), config)
     if not arguments.verbose:
         logging.disable(logging.INFO)
     print_row(COLUMNS)
-    # A fused kernel's check needs real values, as it compares them.
-    check = simulator.with_values()(fast_paths.find_fault)
-    with uniform_weights(), patch.object(fast_paths, "find_fault", check):
+    with shapes_alone():
         for case in cases:
             is_training = case in TRAINING
             found = [train(case, overrides)] if is_training else generate(arguments.batch, options)

@@ -59,6 +59,11 @@ def test_it_refuses_what_cuda_would():
         lambda x: np.abs(np.pad(x, [(0, 0), (0, 8)]).reshape(4, -1, 8)).max(axis=-1),
         lambda x: np.stack([x, x], 1).sum(0, keepdims=True) + 1,
         lambda x: np.searchsorted([-1, 1], np.repeat(x, 2, axis=-1)),
+        lambda x: np.repeat(x[:, :8], 64, axis=-1) + 1,
+        lambda x: np.take(x, np.arange(9), axis=1),
+        lambda x: np.take(x, np.arange(9), axis=None),
+        lambda x: x[None][..., np.arange(3, 9), :],
+        lambda x: np.linalg.norm(x - 2, axis=1),
         lambda x: np.isfinite(x[:, :2] @ x[:2]).all(),
     ],
 )
@@ -83,3 +88,13 @@ def test_a_7b_model_trains_with_lora_in_18_gb():
     assert 14 < float(peak) <= float(whole) <= 18  # The weights alone take 14 GB.
     assert float(plan) == pytest.approx(float(peak), rel=0.1)
     assert int(flash) == 2 * 28  # Gradient checkpointing runs each block twice.
+
+
+@pytest.mark.slow
+def test_a_rank_of_112_needs_what_the_plan_says():
+    """The 300B at 32K, with TP, SP, EP and a pipeline."""
+    words = ROOT / "benchmarks/gpu_ranks.py", "sft/ernie_4.5_300b_a47b_full_32k"
+    _, gpus, _, peak, plan, _, whole, *_ = shell("python", *words).stdout.splitlines()[-1].split()
+    assert int(gpus) == 112
+    assert float(plan) == pytest.approx(float(peak), rel=0.1)
+    assert 45 < float(peak) <= float(whole) <= 72  # 18 bytes a parameter come to 45 GB.

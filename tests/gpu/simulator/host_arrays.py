@@ -6,7 +6,7 @@ a single element, and large writes leave holes in the file. The device sees the 
 
 import io
 import math
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from tests.gpu.simulator.devices import shapes_only
+from tests.gpu.simulator.faults import with_values
 
 LARGE = 1 << 19  # Elements.
 _empty, _fromfile, _contiguous, _open = np.empty, np.fromfile, np.ascontiguousarray, Path.open
@@ -33,6 +34,10 @@ def uniform(shape, dtype, value=0):
 
 def _is_large(array):
     return isinstance(array, Uniform) and _skips(array.size)
+
+
+def _is_list(index):
+    return isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind == "i"
 
 
 def _plain(value):
@@ -71,13 +76,18 @@ class Uniform(np.ndarray):
         arrays = [
             x for given in arguments for x in (given if type(given) in (list, tuple) else [given])
         ]
-        if function in _FUNCTIONS and any(map(_is_large, arrays)):
+        grows = (
+            function is np.repeat and np.isscalar(arguments[1]) and _skips(self.size * arguments[1])
+        )
+        if function in _FUNCTIONS and (grows or any(map(_is_large, arrays))):
             return _FUNCTIONS[function](*arguments, **options)
         return _wrapped(super().__array_function__(function, types, arguments, options))
 
     def __getitem__(self, index):
         if _is_large(index):  # A look-up in a table.
             return _like(_plain(self)[_corner(index)], index.shape + self.shape[1:])
+        if _is_large(self) and type(index) is tuple and sum(map(_is_list, index)) == 1:
+            index = tuple(slice(len(it)) if _is_list(it) else it for it in index)
         return super().__getitem__(index)
 
     def __setitem__(self, index, values):
@@ -123,6 +133,10 @@ def _pad(array, widths, *_, **__):
     return _like(_corner(array), tuple(added + array.shape))
 
 
+def _take(array, indices, axis=None):
+    return _resized(array.reshape(-1) if axis is None else array, axis or 0, len(indices))
+
+
 def _stack(arrays, axis=0):
     return _resized(np.expand_dims(arrays[0], axis), axis, len(arrays))
 
@@ -131,6 +145,8 @@ _FUNCTIONS = {
     np.concatenate: lambda xs, axis=0: _resized(xs[0], axis, sum(x.shape[axis] for x in xs)),
     np.stack: _stack,
     np.pad: _pad,
+    np.take: _take,
+    np.linalg.norm: lambda x, axis=None: np.sqrt((x * x).sum(axis)),
     np.repeat: lambda x, times, axis: _resized(x, axis, x.shape[axis] * times),
     np.searchsorted: lambda edges, x: _like(np.searchsorted(edges, _corner(x)), x.shape),
     np.empty_like: lambda x, dtype=None: uniform(x.shape, dtype or x.dtype),
@@ -148,6 +164,12 @@ class _SparseFile(io.FileIO):
 
 def _holds_weights(dtype):
     return np.dtype(dtype) not in (np.int32, np.int64, np.bool_, np.object_)
+
+
+def _copying(dtype, size):
+    """A large copy gives zeros. But shapes depend on indices, such as the experts picked."""
+    is_index = str(dtype).endswith(("int32", "int64"))
+    return with_values() if is_index and _skips(4 * size) else nullcontext()
 
 
 @contextmanager
@@ -181,11 +203,13 @@ def uniform_weights():
             dtype = to_numpy(paddle.empty([1], tensor.dtype, device="cpu")).dtype
             if _holds_weights(dtype):
                 return uniform(tensor.shape, dtype)
-        return of_weights(to_numpy(tensor, *rest))
+        with _copying(tensor.dtype, math.prod(tensor.shape)):
+            return of_weights(to_numpy(tensor, *rest))
 
     def tensor(data, *rest, **options):
         if not (_is_large(data) and paddle.get_device() == "cpu"):
-            return to_tensor(data, *rest, **options)
+            with _copying(getattr(data, "dtype", None), getattr(data, "size", 0)):
+                return to_tensor(data, *rest, **options)
         corner = to_tensor(_corner(data), *rest, **options)
         return paddle.empty(data.shape, corner.dtype)
 

@@ -19,6 +19,11 @@ def peak(statistic="Allocated"):
     return core.device_memory_stat_peak_value(statistic, _index())
 
 
+def peak_on_host():
+    """Of Paddle's tensors there, over the whole process."""
+    return core.host_memory_stat_peak_value("Allocated", 0)
+
+
 def reset_peak():
     core.device_memory_stat_reset_peak_value("Allocated", _index())
 
