@@ -93,6 +93,11 @@ def _on_device(
     in_backward = passing_copies + max(
         need.passing + _passing_weights(layer, setup, stage) for layer, need in needs.items()
     )
+    if setup.recompute and stage < 3:  # The experts' adapters, once joined, stay for the update.
+        added = (
+            n * it.added for layer, n in held.layers.items() for it in layer.linears if it.experts
+        )
+        in_backward += work.value_bytes * sum(added)
     # By the update the activations have gone. Offloaded moments visit a tensor at a time.
     in_update = (
         (2 + bool(masters)) * max((weight.bytes for weight in learning), default=0) * offloads
