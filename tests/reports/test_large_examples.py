@@ -14,7 +14,10 @@ from wenxin_appzoo.config import load_config
 from wenxin_appzoo.reports.memory.estimate import Estimator
 from wenxin_appzoo.reports.memory.workload import GB
 
-EXAMPLES = sorted(TASKS.glob("*/examples/ernie_4.5_*_a[34]*.json"))
+# Those for 32K differ only in their length and layout, which a stand-in does not have.
+EXAMPLES = sorted(
+    it for it in TASKS.glob("*/examples/ernie_4.5_*_a[34]*.json") if "32k" not in it.name
+)
 each_example = pytest.mark.parametrize("path", EXAMPLES, ids=lambda p: f"{p.parts[-3]}-{p.stem}")
 READER, PARALLEL = "dataset_reader.train_reader.config", "trainer.parallel"
 # ERNIEKit's fewest GPUs of 80 GB, at 8K and at 32K.

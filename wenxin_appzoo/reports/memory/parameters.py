@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from wenxin_appzoo.adapters.options import run_params
 from wenxin_appzoo.kernels.quantized_weight import row_sizes
 from wenxin_appzoo.networks.decoder import EMBEDDING
-from wenxin_appzoo.networks.params import EXPERTS, ParamSpec
+from wenxin_appzoo.networks.params import ParamSpec
 from wenxin_appzoo.networks.specs import ExpertsSpec, LinearSpec
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.reports.memory.workload import FP32, Workload
@@ -115,7 +115,7 @@ def layer_at(work: Workload, index: int, params: dict[str, ParamSpec], parallel:
         tuple(linears),
         block,
         step.tokens,
-        split=any(spec.split not in (None, EXPERTS) for spec in params.values()),
+        split=any(not (spec.split is None or spec.by_expert) for spec in params.values()),
         forward_only=work.network.is_frozen(path),
         sees_all=step.joined or step.kind == "embedding",
         narrows=step.kind == "decoder_block"
@@ -130,8 +130,7 @@ def _weight(work: Workload, name: str, spec: ParamSpec, parallel: Parallel) -> W
     each = FP32 if stays_wide else work.frozen_bytes
     is_multiplied = spec.adaptable or spec.quantizable or name == work.network.output_weight
     copy = 2 * size * (is_multiplied and not codes and work.value_bytes < each)
-    by_expert = spec.split == EXPERTS
-    return Weight(size, spec.trainable, not spec.shardable, codes, each, copy, by_expert)
+    return Weight(size, spec.trainable, not spec.shardable, codes, each, copy, spec.by_expert)
 
 
 def _codes(work: Workload, name: str, shape: tuple[int, ...]) -> int:
