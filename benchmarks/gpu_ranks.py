@@ -27,6 +27,7 @@ from tests.gpu import simulator
 from wenxin_appzoo.api.planning import read_run
 from wenxin_appzoo.checkpoints import weights
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
+from wenxin_appzoo.common.runtime import load_paddle
 from wenxin_appzoo.config import load_config
 from wenxin_appzoo.reports.memory.activations import Tokens
 from wenxin_appzoo.reports.memory.estimate import Estimator
@@ -55,6 +56,7 @@ def write_rows(path: Path, count: int, length: int, *, pairs: bool, sees: bool) 
 
 
 def measure(example: str, overrides: list[str], stage: int | None, folder: Path) -> list[str]:
+    load_paddle()  # Which completes the simulator.
     from tests.gpu.simulator import memory
     from tests.gpu.simulator.host_arrays import uniform
     from tests.gpu.simulator.peers import imagine_peers
@@ -115,7 +117,8 @@ def main() -> None:
         variables = os.environ | simulator.environment("h100", shapes_only=True)
         for example in [word for word in arguments.words if "=" not in word] or EXAMPLES:
             command = [sys.executable, *sys.argv, "--only", example]
-            subprocess.run(command, env=variables, check=True)
+            if status := subprocess.run(command, env=variables).returncode:
+                sys.exit(status)
         return
     if not arguments.verbose:
         logging.disable(logging.INFO)

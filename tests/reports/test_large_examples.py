@@ -104,7 +104,8 @@ def test_an_example_fits_on_no_more_gpus_than_erniekit(task, size, method, long,
     work, setup = read_run(config, gpus := gpus_in_readme(path))
     assert config.get("model.pretrained") == f"baidu/ERNIE-4.5-{size}-PT"
     assert work.row == (8192, 32768)[long] * (2 if task == "dpo" else 1)
-    assert getattr(work.lora, "rank", None) == (32 if method in ("LoRA", "wint4/8") else None)
+    rank = 8 if (task, size, long) == ("dpo", "21B-A3B", True) else 32  # As the page says.
+    assert getattr(work.lora, "rank", None) == (rank if method in ("LoRA", "wint4/8") else None)
     assert getattr(work.quantization, "type", method) == method
     assert bool(work.quantization) == (method in ("fp8", "wint4/8"))
 

@@ -168,14 +168,18 @@ def _resampler(work: Workload, layer: Layer, tokens: Tokens) -> Need:
 
 
 def _feed_forward_gradients(work: Workload, block: Layer, tokens: Tokens) -> int:
-    """Those of its two widths. Experts also have a row of the block's width for each pick."""
+    """Those of its two widths. Experts also have rows of the block's width for each pick: two
+    beside those, or three while an adapter's are added or EP sends them back.
+    """
     value, needs = work.value_bytes, [0]
     for up in (linear for linear in block.linears if linear.role in ("up", "gate_up")):
         down = block.linear(f"{up.name.removesuffix(up.role)}down")
-        each = value * (up.outputs + down.inputs) + 2 * FP32 * block.hidden * bool(up.experts)
+        each = up.outputs + down.inputs
+        if up.experts:
+            each = max(each, block.hidden) + 2 * block.hidden
         # Without compiled kernels, each expert's gradient exists before they are stacked.
         unstacked = up.size * (bool(up.experts) and up.trainable and work.kernels != "compiled")
-        needs.append(each * tokens.rows(up) + FP32 * unstacked)
+        needs.append(value * (each * tokens.rows(up) + unstacked))
     return max(needs)
 
 

@@ -85,14 +85,13 @@ def _on_device(
     if stage == 3 or work.precision == "fp32" or work.frozen_bytes == FP32:  # Made at each use.
         passing_copies = max(sum(weight.copy for weight in layer.weights) for layer in needs)
         copies, kept = 0, kept + copies * (not setup.recompute)
-    if parallel.pp_size > 1:  # A stage holds its output until the gradient comes back.
-        tokens = Tokens(work.tokens(setup.batch_size), parallel)
-        sent = {"head": 0, "norm": tokens.whole}.get(held.last.kind, tokens.own)
-        kept += work.value_bytes * held.last.hidden * sent
     activations = kept * in_flight
     in_backward = passing_copies + max(
         need.passing + _passing_weights(layer, setup, stage) for layer, need in needs.items()
     )
+    if parallel.pp_size > 1:  # The gradient that has come, and the last one that was sent.
+        tokens = Tokens(work.tokens(setup.batch_size), parallel)
+        in_backward += 2 * work.value_bytes * work.network.hidden_size * tokens.own
     if setup.recompute and stage < 3:  # The experts' adapters, once joined, stay for the update.
         added = (
             n * it.added for layer, n in held.layers.items() for it in layer.linears if it.experts

@@ -17,7 +17,6 @@ from wenxin_appzoo.reports.memory.workload import Workload
 class Stage(NamedTuple):
     layers: Counter[Layer]
     weights: Counter[Weight]
-    last: Layer
 
 
 class Stages:
@@ -61,7 +60,7 @@ class Stages:
         layers = self._layers(tp_size, ep_size)
         points = pairwise([*self._cut_points(stages, method), len(layers)])
         return [
-            Stage(Counter(own), Counter(weights_of(self._work, own)), own[-1])
+            Stage(Counter(own), Counter(weights_of(self._work, own)))
             for own in (layers[start:stop] for start, stop in points)
         ]
 
