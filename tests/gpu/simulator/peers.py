@@ -45,6 +45,7 @@ def imagine_peers(rank, size):
 
     core.create_or_get_global_tcp_store = lambda: None
     core.ProcessGroupCustom.create = staticmethod(lambda _, __, ___, size, gid: _Group(size))
+    dist.parallel._print_modified_flags = lambda _: None
     dist.all_gather_object = lambda values, value: values.extend([value] * size)
     p2p_communication.SendRecvMeta.recv_meta = recv_meta
     mp_ops._c_softmax_with_cross_entropy = lambda logits, *_, **__: _CrossEntropy.apply(logits)
