@@ -60,8 +60,6 @@ def test_it_refuses_what_cuda_would():
         lambda x: np.stack([x, x], 1).sum(0, keepdims=True) + 1,
         lambda x: np.searchsorted([-1, 1], np.repeat(x, 2, axis=-1)),
         lambda x: np.repeat(x[:, :8], 64, axis=-1) + 1,
-        lambda x: np.take(x, np.arange(9), axis=1),
-        lambda x: np.take(x, np.arange(9), axis=None),
         lambda x: x[None][..., np.arange(3, 9), :],
         lambda x: np.linalg.norm(x - 2, axis=1),
         lambda x: np.isfinite(x[:, :2] @ x[:2]).all(),

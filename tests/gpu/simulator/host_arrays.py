@@ -133,10 +133,6 @@ def _pad(array, widths, *_, **__):
     return _like(_corner(array), tuple(added + array.shape))
 
 
-def _take(array, indices, axis=None):
-    return _resized(array.reshape(-1) if axis is None else array, axis or 0, len(indices))
-
-
 def _stack(arrays, axis=0):
     return _resized(np.expand_dims(arrays[0], axis), axis, len(arrays))
 
@@ -145,7 +141,6 @@ _FUNCTIONS = {
     np.concatenate: lambda xs, axis=0: _resized(xs[0], axis, sum(x.shape[axis] for x in xs)),
     np.stack: _stack,
     np.pad: _pad,
-    np.take: _take,
     np.linalg.norm: lambda x, axis=None: np.sqrt((x * x).sum(axis)),
     np.repeat: lambda x, times, axis: _resized(x, axis, x.shape[axis] * times),
     np.searchsorted: lambda edges, x: _like(np.searchsorted(edges, _corner(x)), x.shape),
