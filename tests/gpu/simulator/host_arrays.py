@@ -141,7 +141,7 @@ _FUNCTIONS = {
     np.concatenate: lambda xs, axis=0: _resized(xs[0], axis, sum(x.shape[axis] for x in xs)),
     np.stack: _stack,
     np.pad: _pad,
-    np.linalg.norm: lambda x, axis=None: np.sqrt((x * x).sum(axis)),
+    np.linalg.norm: lambda x, axis: np.abs(x).max(axis) * x.shape[axis] ** 0.5,
     np.repeat: lambda x, times, axis: _resized(x, axis, x.shape[axis] * times),
     np.searchsorted: lambda edges, x: _like(np.searchsorted(edges, _corner(x)), x.shape),
     np.empty_like: lambda x, dtype=None: uniform(x.shape, dtype or x.dtype),
