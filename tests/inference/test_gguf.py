@@ -90,7 +90,7 @@ def test_a_qlora_run_ends_with_the_merged_weights_and_can_still_be_loaded(langua
 
 def test_one_parameter_is_read_for_each_tensor_that_is_written(here, monkeypatch):
     write_family(here / "model", "qwen3")
-    networks, held, build, encode = [], [], Decoder.__init__, writing._encoded
+    networks, held, build, encode = [], [], Decoder.__init__, writing._Encoded._encode
     monkeypatch.setattr(Decoder, "__init__", lambda it, *a: (networks.append(it), build(it, *a))[1])
     written = gguf.GGUFWriter.write_tensor_data
 
@@ -99,12 +99,12 @@ def test_one_parameter_is_read_for_each_tensor_that_is_written(here, monkeypatch
         held.append(("encoded", filled))
         return encode(*arguments)
 
-    monkeypatch.setattr(writing, "_encoded", watched)
+    monkeypatch.setattr(writing._Encoded, "_encode", watched)
     monkeypatch.setattr(
         gguf.GGUFWriter, "write_tensor_data", lambda *a: (held.append("written"), written(*a))
     )
     assert networks == [] and wenxin.export("model", "out", "gguf") and networks
-    assert held == [("encoded", 0), "written"] * len(opened("out")[1])
+    assert held == ["written", ("encoded", 0)] * len(opened("out")[1])
 
 
 def test_the_engines_get_the_bases_sampling_or_else_greedy_decoding(here):
