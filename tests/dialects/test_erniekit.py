@@ -246,6 +246,13 @@ MIXED = [{"path": "a", "weight": 0.8}, {"path": "c", "weight": 0.2}]
             {"tp_size": 4, "sequence_parallel": True, "cp_size": 2, "ep_size": 4, "strict": False},
         ),
         ("ddp_timeout=90", "trainer.parallel", {"timeout": 90}),
+        ("use_lowprecision_moment=true", f"{OPTIMIZATION}.moments_dtype", "bf16"),
+        ("use_lowprecision_moment=true", f"{OPTIMIZATION}.master_dtype", None),
+        (
+            "use_lowprecision_moment=true compute_type=fp8 fine_tuning=Full",
+            f"{OPTIMIZATION}.master_dtype",
+            "bf16",
+        ),
         ("max_steps=9 trainer.max_steps=2", "trainer.max_steps", 2),
         (
             f"train_dataset_path= train_dataset_prob=1 {TRAIN}.data_path=b",

@@ -180,21 +180,18 @@ def test_a_target_outside_the_vocabulary_is_refused():
 
 
 def test_adamw_equals_paddles_with_decay_ratios_and_scaled_gradients():
-    def train(kind):
-        parameters = [paddle.create_parameter(shape, "float32") for shape in ([150, 131], [5])]
-        for parameter in parameters:
-            parameter.set_value(random(*parameter.shape))
-        parameters[1].optimize_attr["learning_rate"] = 3.0
-        decayed = {parameters[0].name}.__contains__
-        optimizer = kind(0.01, 0.8, 0.95, 1e-3, parameters, 0.5, apply_decay_param_fun=decayed)
-        optimizer.gradient_scale, scale = 0.01, 1 if kind is adamw.AdamW else 0.01
+    for shape, ratio, decay in ([150, 131], 1.0, 0.5), ([5], 3.0, 0.0):
+        theirs = paddle.create_parameter(shape, "float32")
+        theirs.set_value(random(*shape))
+        ours, *moments = theirs.detach().clone(), paddle.zeros(shape), paddle.zeros(shape)
+        reference = paddle.optimizer.AdamW(0.01 * ratio, 0.8, 0.95, 1e-3, [theirs], decay)
+        optimizer = adamw.AdamW(0.8, 0.95, 1e-3)
         for step in range(5):
-            for parameter in parameters:
-                parameter.grad = paddle.to_tensor(scale * random(*parameter.shape, seed=step + 1))
-            optimizer.step()
-        return parameters
-
-    for ours, theirs in zip(train(adamw.AdamW), train(paddle.optimizer.AdamW), strict=True):
+            gradient = paddle.to_tensor(random(*shape, seed=step + 1))
+            theirs.grad = 0.01 * gradient
+            reference.step()
+            with optimizer.step([gradient], 0.01):
+                optimizer.update(gradient, [ours, *moments], 0.01 * ratio, decay)
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=2e-6)
 
 

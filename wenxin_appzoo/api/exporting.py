@@ -86,7 +86,8 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
 
     format = trainer.options.export_format or trainer.model.usual_format
     folder, manifest = trainer.folder, replace(trainer.job.manifest, format=format)
-    rows, split = _rows_of_run(trainer, inputs), trainer.ranks.splits_weights
+    rows = _rows_of_run(trainer, inputs)
+    split = trainer.ranks.splits_weights or trainer.parallel.rounds_weights
     # A GPU may have no room for what several held, or for the floats of what it held quantized.
     moves = split or (trainer.job.device != "cpu" and _merges(manifest.model, format))
     keeps_model = not moves and trainer.ranks.size == 1

@@ -33,6 +33,8 @@ class ParamState:
     elsewhere: bool = False  # Another pipeline stage holds it.
     is_copy: bool = False  # An earlier stage holds it too, and counts and saves it.
     is_master: bool = False  # Its layer multiplies by a quantized copy of it.
+    trained_in: str | None = None  # The 16-bit type that it is held in, although it learns.
+    fp32_master: bool = False  # It is then a rounded copy of what the optimizer has.
     stored_codes: Callable[[], QuantizedWeight] | None = None  # From a quantized export.
 
     def is_split(self, axis: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.formats.rows import Rows, chunks_of
-from wenxin_appzoo.checkpoints.formats.stored import LazyTensors
+from wenxin_appzoo.checkpoints.formats.stored import LazyTensors, Loader
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.files import read_json, write_json
 
@@ -89,7 +89,8 @@ class Part:
             flat, start = flat[block.size :], start + block.size
 
 
-Pieces = dict[str, tuple[np.ndarray, Part | None]]  # None stands for the whole tensor.
+Piece = tuple[Loader, Part | None]  # None stands for the whole tensor.
+Pieces = dict[str, Piece]
 
 
 def is_whole(parts_by_rank: Sequence[Mapping[str, Part | None]]) -> bool:

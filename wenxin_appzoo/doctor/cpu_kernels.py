@@ -130,12 +130,9 @@ def _rotated(qkv: Tensor, interleaved: bool) -> Tensor:
 
 def _updated(target: Tensor) -> Tensor:
     """Weights after three clipped steps toward `target`."""
-    zeros = paddle.nn.initializer.Constant(0.0)
-    weights = paddle.create_parameter(target.shape, "float32", default_initializer=zeros)
-    optimizer = AdamW(0.1, parameters=[weights], apply_decay_param_fun=lambda _: True)
+    state, optimizer = [paddle.zeros_like(target) for _ in range(3)], AdamW(0.9, 0.999, 1e-8)
     for _ in range(3):
-        (weights - target).square().sum().backward()
-        optimizer.gradient_scale = squared_norm([weights.grad]) ** -0.5
-        optimizer.step()
-        optimizer.clear_grad()
-    return weights.detach()
+        gradient = 2 * (state[0] - target.detach())
+        with optimizer.step([gradient], squared_norm([gradient]) ** -0.5):
+            optimizer.update(gradient, state, rate=0.1, decay=0.01)
+    return state[0]

@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from wenxin_appzoo.kernels import native
 from wenxin_appzoo.kernels.dense import matmul
+from wenxin_appzoo.kernels.gradient_sums import Summed
 from wenxin_appzoo.kernels.native import Backward, differentiable, requires_grad, runs_natively
 from wenxin_appzoo.kernels.precision import lowered
 
@@ -28,7 +29,8 @@ def log_probs(hidden: Tensor, head: Tensor, targets: Tensor, tied: bool) -> Tens
 
 def over_logits(hidden: Tensor, head: Tensor, tied: bool, objective: Objective) -> Tensor:
     """Each token's values, from a chunk of logits at a time."""
-    return _over_logits(hidden, head, tied, objective, paddle.is_grad_enabled())
+    summed = Summed(head)
+    return _over_logits(hidden, summed.argument, summed, tied, objective, paddle.is_grad_enabled())
 
 
 def rows_at_once(head: Tensor, tied: bool) -> int:
@@ -43,11 +45,12 @@ def log_probs_reference(hidden: Tensor, head: Tensor, targets: Tensor, tied: boo
 
 @differentiable
 def _over_logits(
-    hidden: Tensor, head: Tensor, tied: bool, objective: Objective, learning: bool
+    hidden: Tensor, _: Tensor, summed: Summed, tied: bool, objective: Objective, learning: bool
 ) -> tuple[Tensor, Backward]:
     """A frozen head needs only each token's gradient, which the forward pass can find at once.
     A trainable head needs the incoming gradient first, so it computes the logits again.
     """
+    head = summed.weight
     matrix, step, results, slopes = lowered(head), rows_at_once(head, tied), [], []
     states = lowered(hidden)
     chunks = [slice(start, start + step) for start in range(0, hidden.shape[0], step)]
@@ -71,13 +74,14 @@ def _over_logits(
         def weighted(x: Tensor, rows: slice = slice(None)) -> Tensor:
             return x[rows].astype("float32") * -gradient[rows].unsqueeze(1)
 
-        d_head: Any = paddle.zeros_like(head) if requires_grad(head) else None
+        d_head: Any = paddle.zeros(head.shape, "float32") if requires_grad(head) else None
         for rows in chunks if requires_grad(head) else ():
             errors = scored(rows)[1]
             slopes.append(matmul(errors, matrix, transpose_b=not tied))
             a, b = (errors, weighted(states, rows).astype(states.dtype))[:: 1 if tied else -1]
-            d_head.add_(matmul(a, b, transpose_a=True).astype(head.dtype))
+            d_head.add_(matmul(a, b, transpose_a=True).astype("float32"))
             del errors, a, b
+        d_head = None if d_head is None else summed.gradient(d_head)
         return weighted(paddle.concat(slopes)).astype(hidden.dtype), d_head
 
     return paddle.concat(results), backward

@@ -1,7 +1,7 @@
 """A fixed order for the backward pass of parallel branches.
 
-Paddle interleaves them by their depth, which may depend on a rank's data. Under ZeRO each layer's
-backward pass is an exchange between ranks, so all must take the same order.
+Paddle interleaves them by their depth, which may depend on a rank's data. The backward pass of a
+split layer is an exchange between ranks, so all must take the same order.
 """
 
 from typing import Any
@@ -21,6 +21,19 @@ def in_sequence(earlier: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     if hasattr(x, "remake"):
         same.remake = x.remake
     return earlier, same
+
+
+def passed_on(inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A layer's inputs, with a copy for the first if that will get a gradient.
+
+    The copy is one more step of the backward pass, and so a place for hooks.
+    """
+    if not (paddle.is_grad_enabled() and inputs and requires_grad(inputs[0])):
+        return None
+    same = inputs[0].clone()
+    if hasattr(inputs[0], "remake") and not inputs[0].inplace_version:
+        same.remake = inputs[0].remake
+    return same, *inputs[1:]
 
 
 class _Barrier(PyLayer):

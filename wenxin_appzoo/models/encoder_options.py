@@ -140,10 +140,6 @@ class MaskedLMOptions(HeadOptions):
         has_head = saved.has_head("ForMaskedLM", "ForPreTraining", "ForPretraining")
         return cls.manifest_for(saved) if has_head and _ties(saved) and not is_embedding else None
 
-    def configure_network(self, network: Network) -> Network:
-        encoder: Any = super().configure_network(network)
-        return replace(encoder, tied_head=True)
-
     def validate(self, config: RunConfig, saved: SavedModel, trained: bool) -> ModelOptions:
         options = super().validate(config, saved, trained)
         if not _ties(saved):

@@ -23,7 +23,11 @@ from wenxin_appzoo.kernels.native import start_kernels
 from wenxin_appzoo.models.embeddings import Spellings, fit_vocabulary
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.model_options import ModelOptions, weights_dtype
-from wenxin_appzoo.models.precision import choose_weight_types, inference_precision
+from wenxin_appzoo.models.precision import (
+    choose_trained_types,
+    choose_weight_types,
+    inference_precision,
+)
 from wenxin_appzoo.models.sources import Sources, is_quantized_alike
 from wenxin_appzoo.networks.vocabulary import Vocabulary
 from wenxin_appzoo.parallel.model import ParallelModel
@@ -88,6 +92,8 @@ def build_model(
     model.weights_dtype = weights_dtype(options, trainer)
     model.compute_precision = precision or inference_precision(model, device, sources.typical)
     choose_weight_types(model, device, to_run)
+    if not to_run:
+        choose_trained_types(model, device, is_sharded=ranks.layout.sharding_stage > 0)
     parallel = ParallelModel(model, ranks, to_save=to_save, filled=filled)
     if saved.base and not filled:
         fingerprint.read_rest()

@@ -32,6 +32,14 @@ class Optimization:
         0.999, "The decay rate of AdamW's second moment.", minimum=0, exclusiveMaximum=1
     )
     epsilon: float = option(1e-8, "AdamW's epsilon.", exclusiveMinimum=0)
+    moments_dtype: Literal["fp32", "bf16"] = option(
+        "fp32", "The type of AdamW's moments. `bf16` halves their memory, with stochastic rounding."
+    )
+    master_dtype: Literal["fp32", "bf16"] = option(
+        "fp32",
+        "The type of the network's trained matrices and their gradients. `bf16`, on a GPU in that "
+        "precision, keeps no fp32 master weights, and rounds each update stochastically.",
+    )
     max_grad_norm: float = option(1.0, "Gradient clipping, by global norm; 0 is off.", minimum=0)
     layer_decay_ratio: float = option(
         1.0,

@@ -1,4 +1,4 @@
-"""Which type a model computes in, and which types its frozen weights are held in."""
+"""Which type a model computes in, and which types its weights are held in."""
 
 from collections.abc import Mapping
 
@@ -91,6 +91,31 @@ def choose_weight_types(model: Model, device: str, to_run: bool) -> None:
         log.info(f"Weights are held in {held}, as nothing multiplies {wanted} here.")
     for parameter in frozen:
         state_of(parameter).dtypes = dtypes
+
+
+def choose_trained_types(model: Model, device: str, is_sharded: bool) -> None:
+    """Before they are filled. Under ZeRO, matrices are held and sent as they are multiplied."""
+    precision, specs = model.compute_precision, model.config.params
+    matrices = {
+        name: it for name, it in _may_be_half(model).items() if it.ndim > 1 and not it.stop_gradient
+    }
+    obstacles = {
+        "a CPU trains fp32 weights": device == "cpu",
+        "trainer.precision is fp32": precision == "fp32",
+        "a class of your own gets fp32 weights": not is_built_in(model),
+        "model.dtype is, or here means, fp32": model.weights_dtype == "fp32",
+        "none of the network's matrices is trained": not matrices,
+    }
+    obstacle = next(filter(obstacles.get, obstacles), None)
+    if is_own_master := model.options.optimization.master_dtype == "bf16":
+        if why := obstacle or (precision == "fp16" and "trainer.precision is fp16"):
+            log.info(f"model.optimization.master_dtype has no effect: {why}.")
+        is_own_master = not why
+    for name, matrix in () if obstacle else matrices.items():
+        makes_codes = model.ranges and specs[name].quantizable  # From all the master's bits.
+        if is_own_master or (is_sharded and not makes_codes):
+            state = state_of(matrix)
+            state.trained_in, state.fp32_master = HALF_TYPES[precision], not is_own_master
 
 
 def _nearest(precision: str, device: str) -> str:

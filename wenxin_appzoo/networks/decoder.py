@@ -17,7 +17,7 @@ from wenxin_appzoo.networks.base import Network, Step
 from wenxin_appzoo.networks.checks import require_only, require_sizes, without_nulls
 from wenxin_appzoo.networks.gguf import GgufLayout, refuse, rope_keys, tensors_of
 from wenxin_appzoo.networks.naming import Names, Naming, per_block
-from wenxin_appzoo.networks.params import INPUTS, OUTPUTS, ParamSpec
+from wenxin_appzoo.networks.params import INPUTS, OUTPUTS
 from wenxin_appzoo.networks.rope import Rope, read_rope
 from wenxin_appzoo.networks.specs import (
     LAYERS,
@@ -180,13 +180,6 @@ class DecoderNetwork(Network):
     @property
     def output_weight(self) -> str | None:
         return None if not self.lm_head else EMBEDDING if self.tie_word_embeddings else HEAD
-
-    @cached_property
-    def params(self) -> dict[str, ParamSpec]:
-        params = super().params
-        if name := self.output_weight:  # The loss reads it outside its own layer.
-            params[name] = replace(params[name], shardable=False)
-        return params
 
     @property
     def steps(self) -> list[Step]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +10,6 @@ from wenxin_appzoo.data.assets import Assets
 from wenxin_appzoo.data.options import ReaderConfig
 from wenxin_appzoo.networks.base import Network, Step
 from wenxin_appzoo.networks.checks import require_only, without_nulls
-from wenxin_appzoo.networks.decoder import EMBEDDING
-from wenxin_appzoo.networks.params import ParamSpec
 from wenxin_appzoo.networks.specs import (
     LAYERS,
     EmbeddingSpec,
@@ -56,7 +53,6 @@ class EncoderNetwork(Network):
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
     position_offset: int = 0  # RoBERTa and its kin count positions from 2.
-    tied_head: bool = False  # Whether the Model's head multiplies by the word embeddings.
 
     @classmethod
     def read(cls, stated: dict[str, Any], path: Path) -> "EncoderNetwork":
@@ -82,7 +78,7 @@ class EncoderNetwork(Network):
 
     @classmethod
     def _keys(cls) -> dict[str, Any]:
-        return {it.name: it.type for it in fields(cls) if it.name not in ("frozen", "tied_head")}
+        return {it.name: it.type for it in fields(cls) if it.name != "frozen"}
 
     def check(self, path: Path, prefix: str = "") -> None:
         if self.hidden_act not in _ACTIVATIONS:
@@ -96,13 +92,6 @@ class EncoderNetwork(Network):
     @property
     def activation(self) -> str:
         return _ACTIVATIONS[self.hidden_act]
-
-    @cached_property
-    def params(self) -> dict[str, ParamSpec]:
-        params = dict(super().params)
-        if self.tied_head:  # Which reads them outside their own layer.
-            params[EMBEDDING] = replace(params[EMBEDDING], shardable=False)
-        return params
 
     def block(self, index: int) -> EncoderBlockSpec:
         width, inner, std = self.hidden_size, self.intermediate_size, self.initializer_range

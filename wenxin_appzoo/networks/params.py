@@ -15,13 +15,13 @@ class ParamSpec:
     shape: tuple[int, ...]
     init: tuple[Literal["normal", "uniform", "constant"], float] = ("constant", 0.0)
     dtype: str = "float32"
-    half: bool = False  # While it is frozen, it may be held in 16 bits.
+    half: bool = False  # It is multiplied in 16 bits, and so may be held in them.
     stays_fp32: bool = False  # Also in a 16-bit export.
     split: int | None = None  # The axis that tensor parallelism cuts, or expert parallelism.
     widths: tuple[int, ...] = ()  # Of the matrices that are fused along it, each cut on its own.
     partial_grad: bool = False  # It is whole, but each of those ranks finds a part of its gradient.
     by_expert: bool = False  # In a run: it is expert parallelism that cuts it.
-    shardable: bool = False  # By ZeRO-3, which has it whole only in its own layer's `forward`.
+    shardable: bool = False  # By ZeRO-3, which has a block's whole only while that runs.
     trainable: bool = True
     adaptable: bool = False
     quantizable: bool = False

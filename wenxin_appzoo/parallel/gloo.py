@@ -1,4 +1,4 @@
-"""What lets Fleet's layers, optimizers and schedules run on CPU ranks, over Gloo.
+"""What lets Fleet's layers and schedules run on CPU ranks, over Gloo.
 
 It reaches into Paddle's private parts, and changes how ranks talk, not what they compute.
 """
@@ -11,11 +11,6 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base import core
 from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddle.distributed.fleet.meta_parallel.sharding import (
-    group_sharded_optimizer_stage2,
-    group_sharded_stage3,
-    group_sharded_storage,
-)
 
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.parallel.adjoints import join
@@ -39,14 +34,6 @@ def _stand_in_for_a_gpu(gloo: Any) -> None:
         setattr(gloo, f"{name}_on_calc_stream", partialmethod(getattr(gloo, name), sync_op=True))
     dist.ParallelEnv._device_id = 0
     mp_ops._c_softmax_with_cross_entropy = _split_cross_entropy  # It has no CPU kernel.
-    # Sharding insists on a GPU, and on moving its buffers there.
-    for module in (group_sharded_optimizer_stage2, group_sharded_stage3):
-        module.core = _Except(core, is_compiled_with_cuda=lambda: True)
-    group_sharded_optimizer_stage2.paddle = _Except(paddle, get_device=lambda: "cpu:0")
-    group_sharded_storage.cvt_to_device = lambda x, *_: x
-    storage = group_sharded_storage.ParamStorage
-    add_view = storage._add_param_as_view
-    storage._add_param_as_view = lambda self, param, align, _: add_view(self, param, align, False)
 
 
 def _split_cross_entropy(logits: Tensor, labels: Tensor, group: Any, ignore_index: int) -> Tensor:
@@ -58,13 +45,3 @@ def _split_cross_entropy(logits: Tensor, labels: Tensor, group: Any, ignore_inde
     totals = paddle.logsumexp(logits, axis=1, keepdim=True)
     joined = join(paddle.stack([picked, totals])[None], GlooGroup(group))
     return paddle.logsumexp(joined[:, 1], axis=0) - joined[:, 0].sum(axis=0)
-
-
-class _Except:
-    """A module as one other module sees it, with some names replaced."""
-
-    def __init__(self, module: Any, **replaced: Any) -> None:
-        self.__dict__.update(replaced, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)

@@ -36,7 +36,7 @@ def make_groups(layout: Parallel) -> Groups:
     """Every rank must call it, once Fleet has started."""
     hybrid, world = fleet.get_hybrid_communicate_group(), dist.get_group()
     known = hybrid.get_model_parallel_group(), hybrid.get_data_parallel_group()
-    for group in (*known, hybrid.get_sharding_parallel_group(), world):
+    for group in (*known, world):
         _made.setdefault(tuple(group.ranks), group)
     stages = np.arange(world.nranks).reshape(layout.pp_size, -1)
     tp_size, cp_size, ep_size = layout.tp_size, layout.cp_size, layout.ep_size

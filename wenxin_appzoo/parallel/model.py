@@ -1,7 +1,8 @@
 """A model as this rank holds it, under any layout. The trainer sees only this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,21 +10,22 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from wenxin_appzoo.checkpoints.param_state import fill_all, held, on_host, state_of
+from wenxin_appzoo.checkpoints.param_state import held, on_host, state_of
 from wenxin_appzoo.checkpoints.pieces import Pieces
-from wenxin_appzoo.checkpoints.weights import trainable_state
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.threads import give_way
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.kernels.precision import widened, working_copies
 from wenxin_appzoo.parallel.experts import spread_experts
+from wenxin_appzoo.parallel.gradients import GradientSums
 from wenxin_appzoo.parallel.layout import layer_sizes, split_params
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
 from wenxin_appzoo.parallel.partition import cut_points
 from wenxin_appzoo.parallel.pipeline import Pipeline, keep_stage, require_stages
 from wenxin_appzoo.parallel.ranks import Ranks
-from wenxin_appzoo.parallel.sharding import STAGES, zero3_slice
-from wenxin_appzoo.parallel.tensor import add_collectives, agree_on_gradients, cut_parameters
+from wenxin_appzoo.parallel.sharding import Gathering
+from wenxin_appzoo.parallel.shards import Shard, start_gather, weight_buckets
+from wenxin_appzoo.parallel.tensor import add_collectives, cut_parameters
 from wenxin_appzoo.parallel.tokens import split_tokens
 from wenxin_appzoo.quantization.layers import quantize_layers
 
@@ -34,7 +36,10 @@ _BATCHES_A_RANK = 4  # In a round of evaluation: enough to keep a pipeline full.
 
 
 class ParallelModel:
-    """Takes a model that has no memory yet, and fills this rank's part of it."""
+    """Takes a model that has no memory yet, and fills this rank's part of it.
+
+    Ranks need no first broadcast: they read the same weights and share a seed.
+    """
 
     def __init__(
         self, model: "Model", ranks: Ranks, *, to_save: bool = False, filled: bool = True
@@ -56,36 +61,59 @@ class ParallelModel:
             keep_stage(model, cuts, ranks.stage)
         if model.options.quantization:
             quantize_layers(model, for_kernels=not to_save, lazily=not filled)
-        self.data_parallel = STAGES[layout.sharding_stage](model, ranks)
-        if filled:
-            fill_all(model)
+        self.offloads = layout.offload_optimizer and paddle.get_device() != "cpu"
+        self._shards: dict[int, Shard] = {}  # By the parameter's `id`.
+        self._gathering = self._fill() if filled else None
+        self.train_only({})
         self._pipeline = Pipeline(model, cuts, ranks.stage) if layout.pp_size > 1 else None
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether trained weights are held in 16 bits, so that an export must read a checkpoint."""
+        return any(state_of(shard.parameter).trained_in for shard in self._shards.values())
+
+    def train_only(self, named: Mapping[str, Tensor]) -> dict[str, Shard]:
+        """From now on, the replicas sum the gradients of these. Returns this rank's shards."""
+        shards = {name: self._shard_of(parameter) for name, parameter in named.items()}
+        self.gradients = GradientSums(self._model, shards, self.params, self.ranks)
+        apart = (it for it in shards.values() if it.ways > 1 or it.master is not None)
+        self._shared = weight_buckets(it for it in apart if not it.is_transient)
+        return shards
 
     def run(self, micro_batches: Sequence[MicroBatch]) -> None:
         """Forward, and backward too unless gradients are off. Every replica must run as many."""
+        learns = paddle.is_grad_enabled()
+
+        def begin(micro_batch: MicroBatch) -> None:
+            micro_batch.begin()
+            if learns:
+                self.gradients.begin(is_last=micro_batch is micro_batches[-1])
+
+        begun = [replace(it, begin=partial(begin, it)) for it in micro_batches]
         # A copy of every weight is what ZeRO-3 and `model.dtype=fp32` are chosen to avoid.
         is_lean = self.ranks.layout.sharding_stage == 3 or self._model.weights_dtype == "fp32"
-        with nullcontext() if is_lean else working_copies():
+        with self.gradients.watching(), nullcontext() if is_lean else working_copies():
             if self._pipeline:
                 with self._model.autocast():
-                    return self._pipeline.run(micro_batches)
-            for micro_batch in micro_batches:
-                micro_batch.begin()
-                with self._model.autocast():
-                    outputs = self.data_parallel.forward(micro_batch.rows)
-                    loss = micro_batch.finish(widened(outputs))
-                del outputs
-                if paddle.is_grad_enabled():
-                    loss.backward()
-                    self.data_parallel.after_backward()
-        return None
+                    self._pipeline.run(begun)
+                self.gradients.end()  # Only now has Fleet added a tied embedding's two.
+            else:
+                for micro_batch in begun:
+                    self._run_one(micro_batch)
+        if self._gathering:
+            self._gathering.release()
 
-    def step(self) -> None:
-        if self.ranks.layout.tp_size > 1:
-            agree_on_gradients(
-                held(trainable_state(self._model)), self.params, self.ranks.groups.tensor
-            )
-        self.data_parallel.step()
+    def share_weights(self) -> None:
+        """After a step, each replica gets the slices that the others have changed."""
+        if self._gathering:
+            self._gathering.release()
+        for bucket in self._shared:
+            start_gather(bucket)()
+
+    def release_masters(self) -> None:
+        for shard in self._shards.values():
+            if shard.master is not None:
+                shard.master._clear_data()
 
     def eval_batches(
         self,
@@ -123,7 +151,7 @@ class ParallelModel:
         numbers = range(self.ranks.dp_rank, -(-len(batches) // dp_size) * dp_size, dp_size)
         return [(number, batches[number] if number < len(batches) else None) for number in numbers]
 
-    def owns(self, parameter: Tensor, alone: bool) -> bool:
+    def owns(self, parameter: Tensor, alone: bool = False) -> bool:
         """Of the ranks that have the same values, one counts and saves them.
 
         `alone` says that no other replica has them.
@@ -134,9 +162,38 @@ class ParallelModel:
 
     def weights(self, state: dict[str, Tensor]) -> Pieces:
         """What this rank saves of `state`."""
-        own = ((name, tensor, zero3_slice(tensor)) for name, tensor in held(state).items())
-        return {
-            name: (on_host(tensor if piece is None else piece), state_of(tensor).part)
-            for name, tensor, piece in own
-            if self.owns(tensor, alone=piece is not None)
-        }
+        pieces: Pieces = {}
+        for name, tensor in held(state).items():
+            if (shard := self._shard_of(tensor)).master is None:
+                if self.owns(tensor):
+                    pieces[name] = partial(on_host, tensor), state_of(tensor).part
+            elif shard.length and self.owns(tensor, alone=True):
+                pieces[name] = shard.piece(shard.master)
+        return pieces
+
+    def _shard_of(self, parameter: Tensor) -> Shard:
+        if id(parameter) not in self._shards:
+            self._shards[id(parameter)] = Shard(parameter, self.ranks)
+        return self._shards[id(parameter)]
+
+    def _fill(self) -> Gathering | None:
+        transient, is_stage_3 = {}, self.ranks.layout.sharding_stage == 3
+        for name, tensor in held(self._model.state_dict()).items():
+            if id(tensor) not in self._shards:  # A user's Model may have one under two names.
+                shard, spec = self._shard_of(tensor), self.params.get(name)
+                if is_stage_3 and shard.ways > 1 and spec and spec.shardable:
+                    transient[name] = shard
+                shard.fill(name in transient, self.offloads)
+        return Gathering(self._model, transient) if transient else None
+
+    def _run_one(self, micro_batch: MicroBatch) -> None:
+        micro_batch.begin()
+        if self._gathering:
+            self._gathering.gather()
+        with self._model.autocast():
+            loss = micro_batch.finish(widened(self._model.run(micro_batch.rows)))
+        if paddle.is_grad_enabled():
+            loss.backward()
+            if self._gathering:
+                self._gathering.release(blocks_only=True)
+            self.gradients.end()

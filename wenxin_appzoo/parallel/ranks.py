@@ -109,12 +109,7 @@ def join_ranks(device: str, layout: Parallel | None) -> Ranks:
 
 
 def _degrees(layout: Parallel, dp_size: int) -> dict[str, int]:
-    return {
-        "dp_degree": 1 if layout.sharding_stage else dp_size,
-        "sharding_degree": dp_size if layout.sharding_stage else 1,
-        "mp_degree": layout.tp_size,
-        "pp_degree": layout.pp_size,
-    }
+    return {"dp_degree": dp_size, "mp_degree": layout.tp_size, "pp_degree": layout.pp_size}
 
 
 def _start_fleet(device: str, degrees: dict[str, int]) -> None:

@@ -1,187 +1,82 @@
-"""How data-parallel replicas average their gradients and step, at each ZeRO stage.
+"""ZeRO-3 (Rajbhandari et al., 2020): a block's matrices are whole only while it runs."""
 
-Ranks need no first broadcast: they read the same weights and share a seed.
-"""
-
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
-from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import DygraphShardingOptimizer
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle import nn
 
-from wenxin_appzoo.checkpoints.param_state import fill, fill_all, state_of
-from wenxin_appzoo.checkpoints.pieces import Part
-from wenxin_appzoo.parallel.ranks import Ranks
+from wenxin_appzoo.kernels.native import requires_grad
+from wenxin_appzoo.kernels.ordering import passed_on
+from wenxin_appzoo.parallel.gradients import blocks_of
+from wenxin_appzoo.parallel.shards import Shard, start_gather, weight_buckets
+
+_OUTSIDE = -1  # In place of a block's number: the embedding, the head and their like.
 
 
-class DataParallel:
-    """No sharding. Gradients are averaged once an update, after the backward pass.
+class Gathering:
+    """A block is gathered for its forward pass and for its backward pass, each time while the one
+    before it runs. The hooks are outside `forward`, so gradient checkpointing gathers no more.
 
-    `paddle.DataParallel` would overlap the two, but it supports neither recompute nor any other
-    PyLayer.
+    What is outside the blocks may be read anywhere, as by the loss, and stays until `release`.
     """
 
-    def __init__(self, model: Any, ranks: Ranks) -> None:
-        self.model, self.ranks = model, ranks
+    def __init__(self, model: Any, shards: Mapping[str, Shard]) -> None:
+        layers, rest, blocks = dict(model.named_sublayers()), dict(shards), blocks_of(model)
+        self._last, self._buckets = len(blocks) - 1, {}
+        for number, step in enumerate(blocks):
+            self._buckets[number] = weight_buckets(map(rest.pop, step.among(rest)))
+            layers[step.layers[0]].register_forward_pre_hook(partial(self._enter, number))
+            layers[step.layers[0]].register_forward_post_hook(partial(self._leave, number))
+        self._buckets[_OUTSIDE] = weight_buckets(rest.values())
+        model.network.register_forward_pre_hook(lambda *_: self.gather())
+        self._held: dict[int, list[Callable[[], None]]] = {}  # With what is still to wait for.
+        self._awaited: Counter[int] = Counter()  # Backward passes.
 
-    def attach(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        self.optimizer, self.parameters = optimizer, parameters
+    def gather(self, number: int = _OUTSIDE) -> None:
+        self._start(number)
+        while self._held[number]:
+            self._held[number].pop(0)()
 
-    def forward(self, rows: Any) -> Any:
-        return self.model.run(rows)
+    def release(self, blocks_only: bool = False) -> None:
+        self._awaited.clear()
+        for number in [it for it in self._held if not (blocks_only and it == _OUTSIDE)]:
+            self._release(number)
 
-    def after_backward(self) -> None:
-        pass
+    def _start(self, number: int) -> None:
+        if number not in self._held:
+            self._held[number] = list(map(start_gather, self._buckets[number]))
 
-    def step(self) -> None:
-        """The optimizer sees the averaged gradients of the tensors that this rank steps."""
-        for parameter in self.parameters if self.ranks.size > 1 else ():
-            total = self.ranks.replicas_of(parameter).all_reduce(parameter.grad)
-            total.scale_(1 / self.ranks.groups.data.size)
-        self.optimizer.step()
-        self._clear()
+    def _release(self, number: int) -> None:
+        for finish in self._held.pop(number, ()):
+            finish()
+        for shard in (shard for bucket in self._buckets[number] for shard in bucket):
+            shard.parameter._clear_data()
 
-    def steps_alone(self, parameter: Tensor) -> bool:
-        """Whether no other replica makes the same step, if this one makes it."""
-        return False
+    def _enter(self, number: int, _: nn.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        self.gather(number)
+        if number < self._last:
+            self._start(number + 1)
+        if passed := passed_on(inputs):  # So it goes before the block below asks for another.
+            passed[0].register_hook(lambda _: self._after_backward(number))
+        return passed
 
-    def _clear(self) -> None:
-        for parameter in self.parameters:
-            parameter.clear_gradient(set_to_zero=False)
+    def _leave(self, number: int, _: nn.Layer, inputs: Any, outputs: Any) -> None:
+        learning = list(filter(requires_grad, paddle.utils.flatten(outputs)))
+        self._awaited[number] += bool(learning)
+        for output in learning:
+            output.register_hook(lambda _: self._before_backward(number))
+        if not (learning and number == self._last):  # That one is needed again at once.
+            self._release(number)
 
+    def _before_backward(self, number: int) -> None:
+        self.gather(number)
+        if self._awaited[number - 1]:
+            self._start(number - 1)
 
-class Zero1(DataParallel):
-    """ZeRO-1: each tensor is stepped by one replica, which alone has its moments."""
-
-    def attach(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        super().attach(DygraphShardingOptimizer(optimizer, _groups()), parameters)
-
-    def step(self) -> None:
-        self.optimizer.reduce_gradients(self.parameters, _groups())
-        self.optimizer.step()
-        self._clear()
-
-    def steps_alone(self, parameter: Tensor) -> bool:
-        return True
-
-
-class Zero2(Zero1):
-    """ZeRO-2: a gradient goes to that replica as soon as it is made."""
-
-    def attach(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        settings = _settings()
-        self.optimizer = GroupShardedOptimizerStage2(
-            parameters, optimizer, pretrain_sync_models=False, **settings
-        )
-        self._wrapped = GroupShardedStage2(_Run(self.model), self.optimizer, **settings)
-
-    def forward(self, rows: Any) -> Any:
-        return self._wrapped(rows) if paddle.is_grad_enabled() else self.model.run(rows)
-
-    def step(self) -> None:
-        self.optimizer.step()
-        self.optimizer.clear_grad()
-
-
-class Zero3(DataParallel):
-    """ZeRO-3: each replica has a slice of each matrix, and gathers it while it is in use."""
-
-    def __init__(self, model: Any, ranks: Ranks) -> None:
-        super().__init__(model, ranks)
-        self._wrapped = _Stage3(model)
-
-    def after_backward(self) -> None:
-        self._wrapped.release(self.model.parameters())
-
-    def step(self) -> None:
-        self._wrapped.step_with(self.optimizer)
-
-    def steps_alone(self, parameter: Tensor) -> bool:
-        return zero3_slice(parameter) is not None
-
-
-STAGES = (DataParallel, Zero1, Zero2, Zero3)
-
-
-def zero3_slice(parameter: Tensor) -> Tensor | None:
-    """This rank's values, which Fleet keeps apart from the parameter."""
-    return getattr(parameter, "fw_storage", None)
-
-
-class _Stage3(group_sharded_stage3.GroupShardedStage3):
-    """Fleet's, but it is filled a tensor at a time, and lets go of frozen weights too."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(
-            model,
-            paddle.optimizer.SGD(parameters=model.parameters()),  # It only keeps Fleet's lists.
-            segment_size=max(p._numel() for p in model.parameters() if p.ndim == 1),
-            pretrain_sync_models=False,
-            sync_comm=True,
-            exclude_layer=list(map(id, _kept_whole(model))),
-            **_settings(),
-        )
-        for layer in model.sublayers():
-            if any(zero3_slice(p) is not None and p.stop_gradient for p in layer.parameters(False)):
-                layer.register_forward_pre_hook(self._release_after_backward)
-
-    def step_with(self, optimizer: Any) -> None:
-        self._optim.update_slice()
-        optimizer._parameter_list = optimizer._param_groups = self._optim._parameter_list
-        optimizer.step()
-        self._optim.clear_grad()
-
-    def release(self, parameters: list[Tensor]) -> None:
-        """Fleet does this when a gradient arrives, which for a frozen weight is never."""
-        gathered = [p for p in parameters if p.stop_gradient and getattr(p, "status", "") == "all"]
-        for parameter in gathered:
-            parameter.use_count = 1
-        group_sharded_stage3._release_param(
-            gathered, self._param2buffer, self._rank, self._task_flow
-        )
-
-    def _release_after_backward(self, layer: nn.Layer, inputs: tuple[Tensor, ...]) -> None:
-        if paddle.is_grad_enabled() and not inputs[0].stop_gradient:
-            inputs[0].register_hook(lambda _: self.release(layer.parameters(False)))
-
-    def _param_storage(self, param: Tensor, buffer_size: int) -> None:
-        fill(param)
-        ends = self._param2buffer[param.name][self._rank]
-        flat = [[min(end, param._numel()) for end in ends]]
-        state_of(param).part = Part(list(param.shape), None, flat)
-        super()._param_storage(param, buffer_size)
-        param.fw_storage = param.fw_storage.clone()  # Or it would keep the whole tensor alive.
-
-    def _handle_unslice_params(self) -> None:
-        fill_all(self._layer)
-        super()._handle_unslice_params()
-
-
-def _kept_whole(model: Any) -> list[nn.Layer]:
-    """Heads, adapters, small layers, and those whose weights are used outside their `forward`."""
-    sharded = {name.rpartition(".")[0] for name, it in model.config.params.items() if it.shardable}
-    return [it for path, it in model.named_sublayers(include_self=True) if path not in sharded]
-
-
-class _Run(nn.Layer):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, rows: Any) -> Any:
-        return self.model.run(rows)
-
-
-def _settings() -> dict[str, Any]:
-    device = paddle.get_device().partition(":")[0]
-    return {"group": _groups().get_sharding_parallel_group(), "device": device}
-
-
-def _groups() -> Any:
-    return fleet.get_hybrid_communicate_group()
+    def _after_backward(self, number: int) -> None:
+        self._awaited[number] -= 1
+        if not self._awaited[number]:
+            self._release(number)

@@ -59,17 +59,6 @@ def add_collectives(model: Any, params: Mapping[str, ParamSpec], ranks: Ranks) -
         model.network.logits = partial(_logits, group, model.network.logits)
 
 
-def agree_on_gradients(
-    named: Mapping[str, Tensor], params: Mapping[str, ParamSpec], group: Group
-) -> None:
-    """Of the tensors that are not split. A GPU's sums may differ, and its copies would drift."""
-    for name, parameter in named.items():
-        if name in params and params[name].partial_grad:
-            group.all_reduce(parameter.grad)
-        elif state_of(parameter).part is None:
-            group.broadcast(parameter.grad)
-
-
 def _own_part(owner: nn.Layer, whole: Tensor, spec: ParamSpec, groups: Groups) -> Tensor:
     assert spec.split is not None
     group, widths = groups.experts if spec.by_expert else groups.tensor, spec.split_widths

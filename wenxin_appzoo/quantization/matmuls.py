@@ -97,7 +97,7 @@ class FakeQuantLinear:
         return largest
 
     def _encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows, largest = rounding.hadamard(dense.transposed(weight), self.block)
+        rows, largest = rounding.hadamard(dense.transposed(weight.astype("float32")), self.block)
         if self.kind == "int8":
             largest = rows.abs().max(axis=1, keepdim=True)
         scales = self._over_ranks(largest, self.kind == "e4m3") / LARGEST[self.kind] + _LEAST_SCALE
@@ -116,8 +116,8 @@ def _straight_through(
 
     def to_weight(x: Tensor, dy: Tensor) -> Tensor:
         if groups is None:
-            return dense.matmul(x, dy, transpose_a=True).astype("float32")
-        return grouped_outer(x, dy, groups, weight.shape[0]).astype("float32")
+            return dense.matmul(x, dy, transpose_a=True).astype(weight.dtype)
+        return grouped_outer(x, dy, groups, weight.shape[0]).astype(weight.dtype)
 
     def backward(dy: Tensor) -> tuple[Tensor | None, ...]:
         return (

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.quantization.options import Quantization
+
+Ranges = dict[str, float]  # By layer.
 
 
 class RangeObserver:
@@ -29,12 +30,10 @@ class RangeObserver:
         if self.watching:
             self._seen.append((layer, largest))
 
-    def settle(self, step: int, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
-        """After an update, on every rank."""
-        of_ranks = gather(self._largest())
+    def settle(self, step: int, over_ranks: Callable[[Ranges], Ranges] = dict) -> None:
+        """After an update, on every rank. `over_ranks` gives the largest that any has seen."""
         rate = 1 / (step + 1) if self.live else self.options.scale_moving_rate
-        for layer in sorted({layer for seen in of_ranks for layer in seen}):
-            largest = max(seen.get(layer, 0.0) for seen in of_ranks)
+        for layer, largest in sorted(over_ranks(self._largest()).items()):
             self.values[layer] = rate * largest + (1 - rate) * self.values.get(layer, largest)
         self._seen, self.live, self.watching = [], False, False
         self.version += 1

@@ -15,6 +15,7 @@ from paddle import Tensor
 
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
 from wenxin_appzoo.parallel.model import ParallelModel
+from wenxin_appzoo.parallel.ranks import Ranks
 
 
 def run_with_gradient_cache(
@@ -35,8 +36,8 @@ def run_with_gradient_cache(
         if number is not None and ranks.is_logging_rank:
             own[number] = outputs.detach().numpy()
 
-    def differentiate() -> None:
-        parts = dict(sorted(part for each in ranks.gather(own) for part in each.items()))
+    def differentiate(row_shape: Sequence[int]) -> None:
+        parts = _of_all_ranks(own, len(micro_batches), row_shape, ranks)
         outputs = paddle.to_tensor(np.concatenate(list(parts.values())), stop_gradient=False)
         (gradient,) = paddle.grad(whole_loss(outputs), outputs)
         shares = gradient.split([len(part) for part in parts.values()])
@@ -45,7 +46,7 @@ def run_with_gradient_cache(
     def back(number: int | None, outputs: Tensor) -> Tensor:
         if not gradients:  # The first waits here with its graph, and so runs only once.
             note(number, outputs)
-            differentiate()
+            differentiate(outputs.shape[1:])
         return (outputs * (0 if number is None else gradients[number])).sum()
 
     def ending_in(finish: Callable[..., Tensor | None]) -> list[MicroBatch]:
@@ -55,3 +56,22 @@ def run_with_gradient_cache(
     with paddle.no_grad():
         parallel.run(ending_in(note)[1:])
     parallel.run(ending_in(back))
+
+
+def _of_all_ranks(
+    own: dict[int, np.ndarray], most: int, row_shape: Sequence[int], ranks: Ranks
+) -> dict[int, np.ndarray]:
+    """In order. Each rank has at `most` so many, and sends them padded to one size."""
+    if ranks.size == 1:
+        return dict(sorted(own.items()))
+    listed = [(number, len(part)) for number, part in own.items()]
+    lists = ranks.stacked(listed + [(-1, 0)] * (most - len(own))).astype(int)
+    missing = lists[..., 1].sum(axis=1).max() - sum(map(len, own.values()))
+    rows = np.concatenate([*own.values(), np.zeros((missing, *row_shape), np.float32)])
+    every = ranks.groups.world.all_gather(paddle.to_tensor(rows[None])).numpy()
+    parts = {
+        number: part
+        for (numbers, counts), values in zip(lists.swapaxes(1, 2).tolist(), every, strict=True)
+        for number, part in zip(numbers, np.split(values, np.cumsum(counts)), strict=False)
+    }
+    return {number: parts[number] for number in sorted(parts) if number >= 0}

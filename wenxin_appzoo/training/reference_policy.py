@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.adapters.adapter import adapters_disabled
 from wenxin_appzoo.checkpoints.formats import open_tensors
+from wenxin_appzoo.checkpoints.param_state import on_host
 from wenxin_appzoo.checkpoints.weights import trainable_state, write_tensors
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.training.job import Job
@@ -51,8 +53,8 @@ class ReferencePolicy:
             write_tensors(checkpoint / _FILE, dict(self._start))
 
     def _values(self) -> dict[str, np.ndarray]:
-        return {name: tensor.numpy() for name, tensor in self._trained.items()}
+        return {name: np.array(on_host(tensor)) for name, tensor in self._trained.items()}
 
     def _set(self, values: Mapping[str, np.ndarray]) -> None:
         for name, tensor in self._trained.items():
-            tensor.set_value(values[name])
+            tensor.set_value(paddle.to_tensor(values[name]).astype(tensor.dtype))

@@ -1,17 +1,17 @@
 """Writing a checkpoint: each rank its own pieces, and the first all the rest."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from wenxin_appzoo.checkpoints.description import write_description
+from wenxin_appzoo.checkpoints.formats.safetensors_file import Writer
 from wenxin_appzoo.checkpoints.manifest import Manifest
 from wenxin_appzoo.checkpoints.pieces import Pieces, file_of_rank, is_whole, write_index
 from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
-from wenxin_appzoo.checkpoints.weights import write_tensors
 from wenxin_appzoo.common.checksums import checksum, write_checksums, write_into
 from wenxin_appzoo.common.drafts import draft_beside
 from wenxin_appzoo.common.errors import UserError
@@ -88,18 +88,23 @@ def require_same_step(step: int, ranks: Ranks) -> None:
 
 def _write_pieces(path: Path, pieces: Pieces, step: int, ranks: Ranks) -> dict[str, str]:
     """Returns the checksums of all ranks' files. Each rank reads only its own."""
-    for name, (values, _) in pieces.items():
-        if not np.isfinite(values).all():
-            raise UserError(
-                f"After step {step}, {name} is NaN or infinite, so it is not saved. Lower "
-                "model.optimization.learning_rate."
-            )
     parts = ranks.gather({name: part for name, (_, part) in pieces.items()})
     own = path if is_whole(parts) else path.with_name(file_of_rank(path.name, ranks.rank))
     if pieces:
-        write_tensors(own, {name: values for name, (values, _) in pieces.items()})
+        with closing(Writer(own, "np", pieces)) as file:
+            for name, (read, _) in pieces.items():  # The host may have no room for all in fp32.
+                file.add(name, _finite(read(), name, step))
         sync(own)
     written = ranks.gather({own.name: checksum(own)} if pieces else {})
     if ranks.is_main and own != path:
         write_index(path, parts)
     return {name: digest for of_rank in written for name, digest in of_rank.items()}
+
+
+def _finite(values: np.ndarray, name: str, step: int) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"After step {step}, {name} is NaN or infinite, so it is not saved. Lower "
+            "model.optimization.learning_rate."
+        )
+    return values

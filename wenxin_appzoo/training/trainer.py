@@ -174,7 +174,7 @@ class Trainer(Registrable):
         else:
             self.parallel.run(micro_batches)
         rate = learning_rate(self.optimization, self.state.step, self.total)
-        norm = self.optimizer.step(rate, scale)
+        norm = self.optimizer.step(rate, scale, self.state.step)
         self._tell("on_step_end", self.state.step + 1)
         handle_overflow(self.loss_scale, norm, self.state.step + 1, self.optimization)
         return {"learning_rate": rate, "grad_norm": norm}
@@ -197,7 +197,7 @@ class Trainer(Registrable):
         self.model.eval()
         begin = partial(self._tell, "on_eval_batch_begin")
         for _ in self.parallel.eval_batches(data, losses.batches, note, begin):
-            if any(self.ranks.gather(signalled())):
+            if self.ranks.any(signalled()):
                 raise Interrupted
         scores = self._take(tally, training=False) | losses.take()
         self._evaluations.observed[data.fingerprint()] = tally.taken
@@ -253,7 +253,7 @@ class Trainer(Registrable):
                 if "dev" in state.scores and self.options.keep_best:
                     state.consider(self.best_metric, self.greater_is_better)
         overdue = time.monotonic() - self._saved_at >= (60 * self.options.save_minutes or math.inf)
-        asked = any(self.ranks.gather(overdue or signalled()))
+        asked = self.ranks.any(overdue or signalled())
         final = (state.step == self.total or self._out_of_patience()) and not state.evaluation_due
         lasting = final or keep or _every(self.options.save_model_step, state.step)
         if lasting and self._evaluations.model_needs_dev:
@@ -263,7 +263,7 @@ class Trainer(Registrable):
             state.note_save(lasting)
             self._save(final)
             # Also a barrier: if one rank left now, fleetrun would kill the first mid-save.
-            if any(self.ranks.gather(signalled())):
+            if self.ranks.any(signalled()):
                 stopped = f"Stopped and saved after step {state.step}."
                 raise Interrupted(f"{stopped} Go on with --resume.")
 

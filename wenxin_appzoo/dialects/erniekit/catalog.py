@@ -25,7 +25,7 @@ _RULED = f"""{LORA_KEYS} {DPO_KEYS} {FP8_KEYS} ref_model_update_steps mask_out_e
     evaluation_strategy eval_steps eval_iters max_evaluate_steps save_strategy save_steps
     save_total_limit logging_strategy logging_steps load_best_model_at_end metric_for_best_model
     tensor_parallel_degree pipeline_parallel_degree pp_seg_method sharding sharding_parallel_degree
-    offload_optim tensorwise_offload_optimizer report_to run_name ddp_timeout
+    offload_optim tensorwise_offload_optimizer use_lowprecision_moment report_to run_name ddp_timeout
     moe_aux_loss_lambda moe_z_loss_lambda moe_orthogonal_loss_lambda moe_use_aux_free_update_coef
     text_dataset_path text_dataset_prob modality_ratio min_pixels max_pixels variable_resolution
     from_scratch lr_scheduler vit_lr_ratio visual_ld adaptive_norm_clip token_balance_loss
@@ -63,9 +63,7 @@ _NO_EFFECT = {
     ),
     "compute_type decides": "weight_quantize_algo use_fp8",
     "Transformer Engine is not used": "fp8_force_clear_state enable_fp8_quantize_analysis",
-    "the optimizer's state is in fp32, and is offloaded one tensor at a time": (
-        "use_lowprecision_moment optim_shard_num"
-    ),
+    "an update in 16 bits is always computed a chunk at a time": "optim_shard_num",
     "the model's own files describe its vision encoder": """multimodal enable_mm vision_config
         vision_model_name_or_path rope_3d spatial_conv_size tokenizer tokenizer_name chat_template
         use_pic_id""",
@@ -89,8 +87,9 @@ _NO_EFFECT = {
     "logits are always computed only where the loss reads them": """use_sparse_head_and_loss_fn
         use_fused_head_and_loss_fn use_recompute_loss_fn loss_subbatch_seqlen
         tensor_parallel_output""",
-    "weights and gradients always stay in fp32": """fp16_opt_level amp_master_grad
-        amp_custom_white_list amp_custom_black_list bf16_full_eval fp16_full_eval""",
+    "model.optimization.master_dtype sets the type of weights and gradients": """fp16_opt_level
+        amp_master_grad amp_custom_white_list amp_custom_black_list
+        bf16_full_eval fp16_full_eval""",
     "gradient checkpointing covers whole blocks": """recompute_granularity recompute_use_reentrant
         no_recompute_layers refined_recompute offload_recompute_inputs use_recompute_mtp
         use_recompute_moe""",

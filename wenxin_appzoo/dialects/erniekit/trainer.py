@@ -1,6 +1,7 @@
 """ERNIEKit's keys for the length of a run, its intervals and its folder."""
 
 from wenxin_appzoo.common.config.block import Block
+from wenxin_appzoo.common.log import log
 from wenxin_appzoo.dialects import flat, loggers
 from wenxin_appzoo.dialects.erniekit.catalog import FP8_KEYS, QUANTIZED_TYPES
 from wenxin_appzoo.dialects.erniekit.parallel import translate_parallel
@@ -60,6 +61,14 @@ def _precision(keys: Keys, trainer: Block, model: Block) -> None:
     if trainer["precision"] == "fp16":
         keys.move("scale_loss", optimization, "init_loss_scaling")
     keys.ignore("scale_loss", "only fp16 scales the loss")
+    if keys.take("use_lowprecision_moment", bool):
+        keys.give("use_lowprecision_moment", optimization, "moments_dtype", "bf16")
+        if kind == "fp8" and "master_dtype" not in optimization:
+            keys.give("use_lowprecision_moment", optimization, "master_dtype", "bf16")
+            log.info(
+                "So that the FP8 recipe fits, use_lowprecision_moment also holds master weights "
+                "and gradients in bf16. model.optimization.master_dtype=fp32 keeps them in fp32."
+            )
 
 
 def _quantization(keys: Keys, kind: str, quantization: Block) -> None:

@@ -9,6 +9,7 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from wenxin_appzoo.kernels import activations, dense, norms
+from wenxin_appzoo.kernels.gradient_sums import embedding
 from wenxin_appzoo.kernels.grouped import Groups, grouped_linear
 from wenxin_appzoo.kernels.precision import autocast_type, lowered
 from wenxin_appzoo.networks.params import LayerSpec, ParamSpec
@@ -94,7 +95,7 @@ def _look_up(ids: Tensor, table: Tensor) -> Tensor:
         return F.embedding(ids, table)
     dtype = autocast_type()
     with paddle.amp.auto_cast(False):  # Which would first cast the whole table to fp32.
-        return F.embedding(ids, table).astype(dtype)
+        return embedding(ids, table).astype(dtype)
 
 
 class Norm(Layer):

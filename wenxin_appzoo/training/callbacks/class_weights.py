@@ -27,7 +27,7 @@ class ClassWeights(Callback):
 
     def on_step_end(self, step: int) -> None:
         """Of a pipeline's ranks, only the last computes the loss."""
-        if not (self._checked or any(self.ranks.gather(self.model.used_class_weights))):
+        if not (self._checked or self.ranks.any(self.model.used_class_weights)):
             raise UserError(
                 f"{self.model.options.type} has a loss of its own, which ignores "
                 "model.class_weights. Remove the key, or multiply each label's loss by "

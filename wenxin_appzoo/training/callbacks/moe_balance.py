@@ -90,25 +90,30 @@ class MoeBalance(Callback):
         self._batches[bool(weight)].append((int(batch.lengths.sum()), stats))
 
     def _loads(self, batches: Batches) -> Loads:
-        own: Any = Counter()
+        network: Any = self.model.config
+        most = max(it.down.experts for it in network.experts)
+        table = np.zeros((network.num_hidden_layers, len(POOLS), 2, most))  # Loads; which exist.
         for _, stats in batches:
-            own.update(stats.loads)
-        return dict(sorted(self._summed(own).items()))
+            for (block, pool), load in stats.loads.items():
+                table[block, POOLS.index(pool), :, : len(load)] += [load, np.ones(len(load))]
+        return {
+            (block, pool): load[exists > 0].astype(np.int64)
+            for block, pools in enumerate(self._summed(table))
+            for pool, (load, exists) in zip(POOLS, pools, strict=True)
+            if exists.any()
+        }
 
     def _losses(self, batches: Batches) -> Any:
         """Summed over the routers and the tokens, before their factors."""
-        own: Any = Counter()
+        own = dict.fromkeys(["tokens", *self._experts.factors()], 0.0)
         for tokens, stats in batches:
             own["tokens"] += tokens if self.ranks.is_logging_rank else 0
             values = paddle.stack(list(stats.losses.values())).tolist() if stats.losses else []
             for (_, name), value in zip(stats.losses, values, strict=True):
                 own[name] += tokens * value
-        return self._summed(own)
+        totals = self._summed(np.array(list(own.values()))).tolist()
+        return Counter(dict(zip(own, totals, strict=True)))
 
-    def _summed(self, own: Any) -> Any:
+    def _summed(self, own: np.ndarray) -> np.ndarray:
         """The TP and CP ranks of a stage know the same, so one of them counts."""
-        totals: Any = Counter()
-        for part in self.ranks.gather(dict(own) if self.ranks.leads_stage else {}):
-            for key, value in part.items():
-                totals[key] = totals[key] + value
-        return totals
+        return self.ranks.stacked(own if self.ranks.leads_stage else np.zeros_like(own)).sum(axis=0)

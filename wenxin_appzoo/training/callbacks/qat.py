@@ -1,6 +1,8 @@
 """Quantization-aware training (QAT): the static scales of activations follow their ranges."""
 
 from wenxin_appzoo.data.examples import Examples
+from wenxin_appzoo.networks.layers.basic import Linear
+from wenxin_appzoo.quantization.ranges import Ranges
 from wenxin_appzoo.training.callbacks.callback import Callback
 from wenxin_appzoo.training.job import Job
 from wenxin_appzoo.training.options import TrainerOptions
@@ -18,4 +20,10 @@ class Qat(Callback):
         self.model.ranges.begin(self._step, counts=weight > 0)
 
     def on_step_end(self, step: int) -> None:
-        self.model.ranges.settle(self._step, self.ranks.gather)
+        self.model.ranges.settle(self._step, self._over_ranks)
+
+    def _over_ranks(self, own: Ranges) -> Ranges:
+        layers = self.model.network.named_sublayers("network")
+        paths = [path for path, layer in layers if isinstance(layer, Linear)]
+        largest = self.ranks.stacked([own.get(path, -1) for path in paths]).max(axis=0).tolist()
+        return {path: value for path, value in zip(paths, largest, strict=True) if value >= 0}

@@ -1,0 +1,43 @@
+"""AdamW's state in bf16."""
+
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+
+import wenxin_appzoo as wenxin
+from tests.support import assert_same_weights, checkpoint, curve, last_weights
+from wenxin_appzoo.kernels import flat
+from wenxin_appzoo.kernels.adamw import AdamW
+
+
+def test_steps_below_the_last_bit_add_up_and_the_second_moment_decays(monkeypatch):
+    """Rounded to the nearest, neither the weights nor that moment would ever move."""
+    monkeypatch.setattr(flat, "CHUNK", 3000)
+
+    def means(dtype):
+        state = [paddle.full([4096], it).astype(dtype) for it in (1.5, 0.5, 1.5)]
+        optimizer = AdamW(0.9, 0.999, 1e-8)
+        optimizer.powers[:] = 0
+        for step in range(150):
+            with optimizer.step([gradient := paddle.ones([4096])], 0.5):
+                optimizer.update(gradient, state, rate=1e-3, decay=0.0, seed=[step])
+        return np.array([it.astype("float32").mean().item() for it in state[::2]])
+
+    moved = 1.5 - means("float32")
+    assert min(moved) > 0.05
+    assert 1.5 - means("bfloat16") == pytest.approx(moved, rel=0.03)
+
+
+def test_moments_in_bf16_follow_fp32_and_resume_exactly(language_tasks, said):
+    settings = ["trainer.max_steps=12", "trainer.save_steps=8", "dataset_reader.dev_reader=null"]
+    wenxin.train("sft.json", [*settings, "trainer.output_path=wide"])
+    settings += [f"model.optimization.{it}_dtype=bf16" for it in ("moments", "master")]
+    wenxin.train("sft.json", settings)
+    assert "master_dtype has no effect: a CPU" in said()
+    assert curve("wide") != curve("run") == pytest.approx(curve("wide"), rel=5e-3)
+    unbroken = last_weights("run")
+    shutil.rmtree(checkpoint("run", 12))
+    wenxin.train("sft.json", settings, resume=True)
+    assert_same_weights(last_weights("run"), unbroken)
