@@ -52,7 +52,7 @@ class Shard:
             parameter._clear_data()
         self.is_transient = transient
         if offload and (state.fp32_master or state.is_master) and parameter._is_initialized():
-            self._is_offloaded = True  # No forward pass reads it.
+            self._is_offloaded = True  # No forward pass reads it, as it would a transient one's.
         self._put_away()
 
     @contextmanager
