@@ -92,6 +92,7 @@ def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) ->
         new_head=not inputs.trained,
         precision=precision,
         trainer=options.type,
+        has_callbacks=bool(options.callbacks),
     )
     check_model(model)
     earlier = saved.manifest if inputs.trained else None

@@ -44,6 +44,7 @@ def build_model(
     new_head: bool,
     precision: str | None = None,
     trainer: str = TRAINERS.default,
+    has_callbacks: bool = False,
     to_run: bool = False,
     to_save: bool = False,
     filled: bool = True,
@@ -93,7 +94,7 @@ def build_model(
     model.compute_precision = precision or inference_precision(model, device, sources.typical)
     choose_weight_types(model, device, to_run)
     if not to_run:
-        choose_trained_types(model, device, is_sharded=ranks.layout.sharding_stage > 0)
+        choose_trained_types(model, device, ranks.layout.sharding_stage > 0, has_callbacks)
     parallel = ParallelModel(model, ranks, to_save=to_save, filled=filled)
     if saved.base and not filled:
         fingerprint.read_rest()

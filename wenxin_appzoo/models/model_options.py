@@ -156,7 +156,9 @@ class ModelOptions(TypedOptions):
         if lora and not lora["modules_to_save"]:  # As runs from before this key have it.
             del lora["modules_to_save"]
         flags = {key: getattr(self, key) for key in self.dev_fit_keys}
-        return {"lora": lora, "dropout": self.dropout, **asdict(self.optimization), **flags}
+        steps = asdict(self.optimization)
+        del steps["moments_dtype"], steps["master_dtype"]  # Checkpoints are fp32 under either.
+        return {"lora": lora, "dropout": self.dropout, **steps, **flags}
 
     def head_sizes(self, network: Network) -> list[int]:
         """Of the head's parameters, for `wenxin plan`."""

@@ -93,7 +93,7 @@ def choose_weight_types(model: Model, device: str, to_run: bool) -> None:
         state_of(parameter).dtypes = dtypes
 
 
-def choose_trained_types(model: Model, device: str, is_sharded: bool) -> None:
+def choose_trained_types(model: Model, device: str, is_sharded: bool, has_callbacks: bool) -> None:
     """Before they are filled. Under ZeRO, matrices are held and sent as they are multiplied."""
     precision, specs = model.compute_precision, model.config.params
     matrices = {
@@ -111,6 +111,9 @@ def choose_trained_types(model: Model, device: str, is_sharded: bool) -> None:
         if why := obstacle or (precision == "fp16" and "trainer.precision is fp16"):
             log.info(f"model.optimization.master_dtype has no effect: {why}.")
         is_own_master = not why
+    if is_sharded and has_callbacks and not (obstacle or is_own_master):
+        log.info("Weights are held and sent in fp32, since trainer.callbacks may change them.")
+        return
     for name, matrix in () if obstacle else matrices.items():
         makes_codes = model.ranges and specs[name].quantizable  # From all the master's bits.
         if is_own_master or (is_sharded and not makes_codes):

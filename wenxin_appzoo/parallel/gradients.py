@@ -92,6 +92,9 @@ class GradientSums:
         if not (self._is_summing and (passed := passed_on(inputs))):
             return None
         self._awaited[number] += 1
+        if self._awaited[number] > 1 and self._ranks.layout.sharding_stage == 3:
+            # One call's backward pass would gather while the other's sums, in no fixed order.
+            self._needs = [{_END} for _ in self._buckets]
         inputs[0].register_hook(lambda _: self._after_block(number))
         return passed
 

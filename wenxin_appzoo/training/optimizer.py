@@ -38,15 +38,15 @@ class Optimizer:
         self._adamw = AdamW(options.beta1, options.beta2, options.epsilon)
         self._dtype = HALF_TYPES.get(options.moments_dtype, "float32")
         self._moments: dict[str, list[Tensor]] = {}
+        self._steps = 0  # It seeds the rounding of what is held in bf16.
         if parallel.ranks.layout.offload_optimizer and not parallel.offloads:
             log.info("trainer.parallel.offload_optimizer has no effect on a CPU.")
 
     @paddle.no_grad()
-    def step(self, rate: float, loss_scale: float = 1.0, step: int = 0) -> float:
+    def step(self, rate: float, loss_scale: float = 1.0) -> float:
         """Apply and clear the gradients, and return their norm before clipping.
 
-        If that is not finite, the weights and the optimizer's state stay as they were. `step` seeds
-        the rounding of what is held in bf16.
+        If that is not finite, the weights and the optimizer's state stay as they were.
         """
         ranks, shards = self._parallel.ranks, self._shards.values()
         if unreached := self._parallel.gradients.hand_out():
@@ -62,10 +62,11 @@ class Optimizer:
             with self._adamw.step([it.gradient for it in shards if it.length], scale):
                 for name, shard in self._shards.items():
                     if shard.length:
-                        self._update(name, shard, rate, step)
+                        self._update(name, shard, rate)
             self._parallel.share_weights()
         for shard in shards:
             shard.gradient = None
+        self._steps += 1
         return norm
 
     def state(self) -> Pieces:
@@ -83,7 +84,8 @@ class Optimizer:
         self._moments.clear()
         self._parallel.release_masters()
 
-    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+    def load_state(self, state: Mapping[str, np.ndarray], steps: int) -> None:
+        self._steps = steps
         for key in (f"{name}.{slot}" for name in self._shards for slot in (*_MOMENTS, *_POWERS)):
             if key not in state:
                 raise UserError(f"The checkpoint has no optimizer state for {key}.")
@@ -93,7 +95,7 @@ class Optimizer:
             if shard.length:
                 self._moments[name] = [self._read(state[f"{name}.{it}"], shard) for it in _MOMENTS]
 
-    def _update(self, name: str, shard: Shard, rate: float, step: int) -> None:
+    def _update(self, name: str, shard: Shard, rate: float) -> None:
         parameter, specs, moments = shard.parameter, self._parallel.params, self._moments_of(name)
         decays = parameter.ndim > 1 and not (name in specs and specs[name].no_decay)
         with shard.values() as weights, visiting(moments if self._parallel.offloads else []):
@@ -102,7 +104,7 @@ class Optimizer:
                 [weights, *moments],
                 rate * parameter.optimize_attr["learning_rate"],
                 self._options.weight_decay * decays,
-                seed=[step, zlib.crc32(name.encode())],
+                seed=[self._steps, zlib.crc32(name.encode())],
             )
         shard.gradient = None
 

@@ -80,7 +80,7 @@ class Trainer(Registrable):
         if checkpoint:
             saved = State.read(checkpoint / STATE_FILE)
             self.state = saved.continued(course, checkpoint, options.allow_changes)
-            self.optimizer.load_state(open_saved(checkpoint / OPTIMIZER_FILE))
+            self.optimizer.load_state(open_saved(checkpoint / OPTIMIZER_FILE), saved.step)
             self._tally.restore(checkpoint)
             log.info(f"Resuming from {checkpoint}, after step {saved.step} of {self.total}.")
         self.state.precision = self.precision
@@ -174,7 +174,7 @@ class Trainer(Registrable):
         else:
             self.parallel.run(micro_batches)
         rate = learning_rate(self.optimization, self.state.step, self.total)
-        norm = self.optimizer.step(rate, scale, self.state.step)
+        norm = self.optimizer.step(rate, scale)
         self._tell("on_step_end", self.state.step + 1)
         handle_overflow(self.loss_scale, norm, self.state.step + 1, self.optimization)
         return {"learning_rate": rate, "grad_norm": norm}
