@@ -11,6 +11,7 @@ import wenxin_appzoo as wenxin
 from tests.gpu import simulator
 from tests.gpu.support import ON_DEVICE
 from tests.grpo import set_up_grpo
+from tests.language import write_decoder, write_language_tasks
 from tests.parallel.layouts import RECOMPUTE, layout, set_up_experts, weights
 from tests.support import checkpoint, curve, read, shell, write
 from wenxin_appzoo.checkpoints.formats import open_tensors
@@ -55,6 +56,7 @@ def job(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("job"))
         set_up_grpo(folder)
+        write_language_tasks(folder, write_decoder(folder / "dense"))
         set_up_experts(folder / "experts")
         runs = {
             name: (config, [*SETTINGS, *layout(RANKS, sharding_stage=stage)[1:], *settings])
