@@ -110,7 +110,7 @@ def test_a_prompt_that_leaves_no_room_is_unscored(said):
     [
         ("pretrain", SHORT, "which a Pretrain does not give"),
         ("sft", "dataset_reader.dev_reader=null", "Add a dev_reader"),
-        ("sft", "trainer.parallel.tp_size=2", "trainer.scorers generates"),
+        ("sft", "trainer.parallel.pp_size=2", "trainer.scorers generates"),
         ("sft", "trainer.best_metric=sam", "Did you mean 'same'"),
     ],
 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from wenxin_appzoo.checkpoints.saved import SavedModel, lineage
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.launch import is_first_rank
 from wenxin_appzoo.common.log import log
-from wenxin_appzoo.common.runtime import load_paddle
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.cache import content_digest
 from wenxin_appzoo.data.reader import is_built_in
@@ -29,18 +28,15 @@ _WEIGHTS = (".safetensors", ".pdparams", ".pdiparams", ".bin", ".onnx")
 
 
 def predict_file(config: Config, resume: bool = False) -> Path | None:
-    """Under fleetrun, each rank holds the whole model and predicts its share of the batches."""
-    prediction = prepare_prediction(config)
+    """Under fleetrun, each replica of `tp_size` ranks predicts its share of the batches."""
+    prediction = replace(prepare_prediction(config), tp_size=config.trainer.parallel.tp_size)
     check_output(config, prediction.options)
     with _recorded(prediction, resume) if is_first_rank() else nullcontext() as progress:
         examples = load_items(config, prediction)
         inference = prediction.start()
-        from wenxin_appzoo.parallel.ranks import join_ranks
-
-        ranks = join_ranks(load_paddle().get_device().partition(":")[0], None)
         if progress and not resume:
             progress.set_aside()
-        predictions = predict_all(inference, examples, ranks, progress)
+        predictions = predict_all(inference, examples, inference.job_ranks, progress)
         return _write(inference, predictions) if progress else None
 
 

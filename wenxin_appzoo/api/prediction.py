@@ -32,13 +32,20 @@ class Prediction:
     saved: SavedModel
     assets: Assets
     reader: Reader
+    tp_size: int | None = None  # Set if all the ranks of a job predict together.
 
     @turn()
     @explained("while loading the model", TO_LOAD)
     def start(self) -> "Inference":
         device = set_up_device(self.options.PADDLE_PLACE_TYPE, self.options.thread_num)
         inference = INFERENCES.find(self.options.type)
-        return inference(self.options, self.saved, self.assets, self.reader, device)
+        arguments = self.options, self.saved, self.assets, self.reader, device
+        if self.tp_size is None:
+            return inference(*arguments)
+        from wenxin_appzoo.inference.splitting import join_to_predict
+
+        ranks = join_to_predict(self.tp_size, self.options, self.saved, device)
+        return inference.on_ranks(ranks, *arguments)
 
 
 def prepare_prediction(config: Config, *, weights: bool = True) -> Prediction:

@@ -49,8 +49,10 @@ def layout_of(config: Config, inputs: Inputs) -> Parallel:
         stated = replace(stated, cp_size=1)
     layout, unused = settled(stated, network, ranks)
     if ranks % layout.replica_size or ranks % (layout.ep_size * layout.pp_size):
-        log.info("trainer.parallel does not fit these processes, so each holds the whole model.")
-        return Parallel()
+        tp_size = 1 if ranks % layout.tp_size else layout.tp_size
+        effect = "only its tp_size applies" if tp_size > 1 else "each holds the whole model"
+        log.info(f"trainer.parallel does not fit these processes, so {effect}.")
+        return Parallel(tp_size=tp_size)
     config.note_unused({f"trainer.parallel.{key}": why for key, why in unused.items()})
     return layout
 

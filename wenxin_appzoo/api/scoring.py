@@ -1,6 +1,7 @@
 """What a run's Scorers need: a layout that can generate, and the prompts of its rows."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import compress
 
 from wenxin_appzoo.common.errors import UserError
@@ -10,7 +11,9 @@ from wenxin_appzoo.data.conversations.readers import ConversationReader
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.evaluation.completion import Completion
 from wenxin_appzoo.evaluation.scorer import Scorers
-from wenxin_appzoo.models.model_options import Inputs
+from wenxin_appzoo.models.model_options import Inputs, ModelOptions
+from wenxin_appzoo.networks.base import Network
+from wenxin_appzoo.parallel.layout import settled
 from wenxin_appzoo.training.options import TrainerOptions
 
 _LOGGED = """loss perplexity acc reward reward_chosen reward_rejected reward_margin kl clip_ratio
@@ -51,19 +54,28 @@ def load_prompts(
 
 
 def _check_settings(config: Config, inputs: Inputs) -> None:
-    trainer = config.trainer
     if not (inputs.model.generates and isinstance(inputs.first_reader, ConversationReader)):
         message = (
             f"these score replies to conversations, which a {inputs.model.type} does not give."
         )
         raise config.error("trainer.scorers", f"{message} Remove them.")
-    if key := trainer.parallel.splitting_key:
-        user = inputs.model.type if inputs.model.on_policy else "trainer.scorers"
-        raise config.error(
-            f"trainer.parallel.{key}",
-            f"{user} generates, for which each rank needs the whole model. Use data parallelism, "
-            "with a sharding_stage of at most 2.",
-        )
+    require_generating_layout(config, inputs.model, inputs.saved.network)
+
+
+def require_generating_layout(config: Config, model: ModelOptions, network: Network) -> None:
+    """Only TP ranks generate in step. Replicas have other prompts, and finish at other times."""
+    layout, remedy = settled(config.trainer.parallel, network)[0], "a sharding_stage of at most 2"
+    if model.on_policy:
+        why = f"{model.type} generates, for which each rank needs the whole model"
+    elif config.trainer.scorers:
+        why = "trainer.scorers generates, for which only TP ranks may split the model"
+        remedy += ", or tp_size, with any ep_size that divides it"
+        ep_size = layout.ep_size if layout.tp_size % layout.ep_size else 1
+        layout = replace(layout, tp_size=1, ep_size=ep_size)
+    else:
+        return
+    if key := layout.splitting_key:
+        raise config.error(f"trainer.parallel.{key}", f"{why}. Use data parallelism with {remedy}.")
 
 
 def _check_rows(scorers: Scorers, prompts: Examples) -> None:

@@ -32,6 +32,7 @@ from wenxin_appzoo.inference.probes import (
 )
 from wenxin_appzoo.inference.runtimes import open_runtime, quantized_runtime
 from wenxin_appzoo.inference.tables import write_table
+from wenxin_appzoo.parallel.ranks import ONE_PROCESS, Ranks
 
 T = TypeVar("T")
 _TENSORRT_TOKENS = 2048  # Where the reader sets no limit.
@@ -43,6 +44,7 @@ class Inference(Registrable):
     registry = INFERENCES
     Options: ClassVar[type] = InferenceOptions
     task: ClassVar[str] = "classify"  # Unless it generates, a server answers at /v1/<task>.
+    job_ranks = ONE_PROCESS  # TP ranks must all predict the same batches, in the same order.
 
     def __init__(
         self,
@@ -57,6 +59,14 @@ class Inference(Registrable):
         self.max_rows, self.max_length = sys.maxsize, assets.max_positions  # Of the runtime.
         self._paddle_device = device_in_use()
         self.runtime = self._start(saved, device)
+
+    @classmethod
+    def on_ranks(cls, ranks: Ranks, *arguments: Any) -> "Inference":
+        """With this rank's part of the model. No subclass's `__init__` need know of ranks."""
+        inference = cls.__new__(cls)
+        inference.job_ranks = ranks
+        cls.__init__(inference, *arguments)
+        return inference
 
     def interpret(self, outputs: np.ndarray) -> dict[str, Any]:
         """One row's prediction, as JSON, from the model's outputs for it."""
@@ -118,8 +128,9 @@ class Inference(Registrable):
 
     def _start(self, saved: SavedModel, device: str) -> Runtime:
         kind, threads = saved.described.format, self.options.thread_num or default_threads()
+        ranks = self.job_ranks if self.job_ranks.splits_weights else ONE_PROCESS
         if method := self.options.quantization:
-            return quantized_runtime(saved, self.assets, method, self.options.dtype)
+            return quantized_runtime(saved, self.assets, method, self.options.dtype, ranks)
         if self.options.turn_on_trt:
             obstacle = tensorrt.why_no_tensorrt(device)
             if obstacle is None and kind == "paddle":
@@ -128,7 +139,8 @@ class Inference(Registrable):
             log.warning(f"turn_on_trt is set, but {obstacle}. Running without it.")
         if kind == "onnx" and device != "cpu":
             log.warning("An ONNX export runs on the CPU here. For a GPU, export as paddle.")
-        return open_runtime(saved, self.assets, threads, self.options.runtime, self.options.dtype)
+        choices = self.options.runtime, self.options.dtype
+        return open_runtime(saved, self.assets, threads, *choices, ranks)
 
     def _start_tensorrt(self, saved: SavedModel, threads: int) -> Runtime:
         config = self.reader.options.config

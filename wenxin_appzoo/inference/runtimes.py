@@ -29,26 +29,36 @@ from wenxin_appzoo.kernels.precision import widened
 from wenxin_appzoo.models.loading import load_trained
 from wenxin_appzoo.models.model import Model
 from wenxin_appzoo.models.precision import is_built_in, suggest_bf16
+from wenxin_appzoo.parallel.ranks import ONE_PROCESS, Ranks
 from wenxin_appzoo.quantization.options import Method, Quantization
 
 ONNX_FILE = "model.onnx"
 
 
 def open_runtime(
-    saved: SavedModel, assets: Assets, threads: int, choice: str = "graph", dtype: str = "auto"
+    saved: SavedModel,
+    assets: Assets,
+    threads: int,
+    choice: str = "graph",
+    dtype: str = "auto",
+    ranks: Ranks = ONE_PROCESS,
 ) -> Runtime:
     """`choice` is `inference.runtime`. An export must reproduce its recorded outputs."""
-    runtime, tolerance = start_runtime(saved, assets, threads, choice, dtype)
+    runtime, tolerance = start_runtime(saved, assets, threads, choice, dtype, ranks)
     require_intact(saved, runtime, tolerance)
     return runtime
 
 
 def start_runtime(
-    saved: SavedModel, assets: Assets, threads: int, choice: str = "graph", dtype: str = "auto"
+    saved: SavedModel,
+    assets: Assets,
+    threads: int,
+    choice: str = "graph",
+    dtype: str = "auto",
+    ranks: Ranks = ONE_PROCESS,
 ) -> tuple[Runtime, float]:
-    """With the error that it may add. Only a `paddle` export can run in two ways."""
-    eager = choice == "eager" or (choice == "auto" and _prefers_eager(saved))
-    if saved.described.format == "paddle" and not eager:
+    """With the error that it may add."""
+    if saved.described.format == "paddle" and runs_graph(saved, choice):
         log.info("Running the static graph in Paddle Inference. Attention: plain, in fp32.")
         # These name a damaged file, on which Paddle Inference would crash.
         saved.tensors()
@@ -62,36 +72,49 @@ def start_runtime(
         log.info("Running the static graph in onnxruntime. Attention: plain, in fp32.")
         runtime = _onnx_runtime(saved.folder / ONNX_FILE, assets.tokenizer.pad_id, threads)
         return runtime, TOLERANCES["fp32"]
-    model = load_trained(saved, assets, dtype=dtype, merged=not keeps_adapter(saved, dtype))
+    model = load_trained(saved, assets, ranks, dtype=dtype, merged=not keeps_adapter(saved, dtype))
     log.info(f"Running on {paddle.get_device()} in {model.compute_precision}.")
     if paddle.get_device() == "cpu" and dtype != "fp32" and not saved.generates:
         suggest_bf16(model.compute_precision, "inference.dtype")
     tolerance = tolerance_of(model)
-    return model_runtime(model), tolerance
+    return model_runtime(model, ranks), tolerance
 
 
-def quantized_runtime(saved: SavedModel, assets: Assets, method: Method, dtype: str) -> Runtime:
+def runs_graph(saved: SavedModel, choice: str) -> bool:
+    """Only a `paddle` export can run in two ways."""
+    if saved.described.format != "paddle":
+        return saved.described.format == "onnx"
+    return not (choice == "eager" or (choice == "auto" and _prefers_eager(saved)))
+
+
+def quantized_runtime(
+    saved: SavedModel, assets: Assets, method: Method, dtype: str, ranks: Ranks
+) -> Runtime:
     """An export's recorded outputs are not replayed, as they are those of its float weights."""
-    model = load_trained(saved, assets, dtype=dtype, quantization=Quantization(type=method))
+    model = load_trained(saved, assets, ranks, dtype=dtype, quantization=Quantization(type=method))
     log.info(
         f"Running on {paddle.get_device()} with weights rounded to {method}. `wenxin quantize` "
         "calibrates them, and measures what is lost."
     )
-    return model_runtime(model)
+    return model_runtime(model, ranks)
 
 
-def model_runtime(model: Model) -> Runtime:
-    """Afterwards the model cannot be trained or saved."""
+def model_runtime(model: Model, ranks: Ranks = ONE_PROCESS) -> Runtime:
+    """Afterwards the model cannot be trained or saved. Layers that TP has split stay plain."""
     if not model.generates:
         if is_built_in(model):  # A user's Model may switch dropout on, or change a weight.
             compile_blocks(model.network, model.compute_precision == "bf16")
         return eager_runtime(model)
     prepack_weights(model.network, model.compute_precision == "bf16")
-    return EagerDecoder(model)
+    return EagerDecoder(model, ranks)
 
 
 def tolerance_of(model: Model) -> float:
-    """For the coarsest type that it computes in, or that its weights were rounded to."""
+    return TOLERANCES[coarsest_type(model)]
+
+
+def coarsest_type(model: Model) -> str:
+    """Of those that it computes in, or that its weights were rounded to."""
     types, device = [model.compute_precision], paddle.get_device().partition(":")[0]
     if device == "cpu" and any(state_of(weight).unrounded for weight in model.parameters()):
         types.append("bf16")
@@ -101,7 +124,7 @@ def tolerance_of(model: Model) -> float:
         types.append("tf32")
     if device != "cpu" and model.options.quantization:  # Its kernels multiply in 16 bits.
         types.append("fp16")
-    return max(TOLERANCES[name] for name in types)
+    return max(types, key=TOLERANCES.__getitem__)
 
 
 def eager_runtime(model: Model) -> Runtime:

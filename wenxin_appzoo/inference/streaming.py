@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 CHUNK_ROWS = 4096
 SAVE_SECONDS = 1
-_SAVE_SECONDS_OF_RANKS = 30  # At each save, they wait for the slowest.
+_SAVE_SECONDS_OF_REPLICAS = 30  # At each save, they wait for the slowest.
 _LINE_SECONDS = 30
 
 
@@ -61,15 +61,18 @@ def _predict_rest(
     wanted = np.ones(len(chunk), bool)
     wanted[done] = False
     batches = [rows[wanted[rows]] for rows in inference.batches(chunk) if wanted[rows].any()]
-    own, left = iter(batches[ranks.rank :: ranks.size]), int(wanted.sum())
+    own, left = iter(batches[ranks.dp_rank :: ranks.dp_size]), int(wanted.sum())
     while left:
-        deadline = time.monotonic() + (SAVE_SECONDS if ranks.size == 1 else _SAVE_SECONDS_OF_RANKS)
+        deadline = time.monotonic() + (
+            _SAVE_SECONDS_OF_REPLICAS if ranks.dp_size > 1 else SAVE_SECONDS
+        )
         share: Predictions = {}
         for rows in own:
             share.update(zip(rows.tolist(), inference.run(chunk.take(rows), False), strict=True))
-            if time.monotonic() >= deadline:
+            if any(ranks.agreed([time.monotonic() >= deadline])):
                 break
-        found = {row: it for each in ranks.gather(share) for row, it in each.items()}
+        shares = ranks.gather(share if ranks.leads_stage else {})
+        found = {row: it for each in shares for row, it in each.items()}
         left -= len(found)
         yield found
 

@@ -31,7 +31,7 @@ from wenxin_appzoo.models.precision import (
 from wenxin_appzoo.models.sources import Sources, is_quantized_alike
 from wenxin_appzoo.networks.vocabulary import Vocabulary
 from wenxin_appzoo.parallel.model import ParallelModel
-from wenxin_appzoo.parallel.ranks import Ranks
+from wenxin_appzoo.parallel.ranks import ONE_PROCESS, Ranks
 from wenxin_appzoo.quantization.layers import linear_layers
 
 
@@ -111,19 +111,20 @@ def build_model(
 def load_trained(
     saved: SavedModel,
     assets: Assets,
+    ranks: Ranks = ONE_PROCESS,
     *,
     merged: bool = True,
     to_save: bool = False,
     filled: bool = True,
     **changes: Any,
 ) -> Model:
-    """A model as it was saved, whole in this process, ready to predict."""
+    """A model as it was saved, or this rank's part of it, ready to predict."""
     options = build(ModelOptions, saved.described.model)
     if merged and options.lora:
         options = replace(options, lora=None, quantization=None)
     options = replace(options, **changes)
     model, _ = build_model(
-        options, saved, assets, Ranks(), new_head=False, to_run=True, to_save=to_save, filled=filled
+        options, saved, assets, ranks, new_head=False, to_run=True, to_save=to_save, filled=filled
     )
     model.eval()
     return model

@@ -82,6 +82,12 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return bool(self.stacked(flag).any())
 
+    def agreed(self, numbers: list[int]) -> list[int]:
+        """Those of its first TP rank. The others must not go by their own clock, or by chance."""
+        if self.groups.tensor.size == 1:
+            return numbers
+        return self.groups.tensor.broadcast(paddle.to_tensor(numbers, "int64")).tolist()
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. It is pickled, which is too slow for every step."""
         if self.size == 1:
@@ -89,6 +95,9 @@ class Ranks:
         values: list[T] = []
         dist.all_gather_object(values, value)
         return values
+
+
+ONE_PROCESS = Ranks()
 
 
 def join_ranks(device: str, layout: Parallel | None) -> Ranks:

@@ -15,14 +15,19 @@ from wenxin_appzoo.inference.generation.loop import decode
 from wenxin_appzoo.inference.generation.options import Generation
 from wenxin_appzoo.inference.generation.reply import Reply
 from wenxin_appzoo.inference.generation.tool_calls import BARE, CallFormat, calls_in
+from wenxin_appzoo.parallel.ranks import Ranks
 
 
 def complete(
-    model: Any, prompts: Examples, options: Generation, seeds: Sequence[Sequence[int]] = ()
+    model: Any,
+    ranks: Ranks,
+    prompts: Examples,
+    options: Generation,
+    seeds: Sequence[Sequence[int]] = (),
 ) -> list[Completion]:
     """From a model as it is in memory: a reply to each prompt, or one for each of its `seeds`."""
     assets, ids = model.assets, [row.tolist() for row in prompts.each("input_ids")]
-    runtime, images = EagerDecoder(model), images_of(prompts)
+    runtime, images = EagerDecoder(model, ranks), images_of(prompts)
     with explained("while generating", "Lower trainer.generation_batch_size."):
         steps = decode(runtime, assets, ids, options, assets.max_positions, images, seeds=seeds)
         replies = {index: reply for index, reply, _ in steps}

@@ -16,6 +16,8 @@ from wenxin_appzoo.kernels.batched_cache import BatchedCache
 from wenxin_appzoo.kernels.kv_cache import SeparateCaches
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.networks.layers.vision_inputs import VisionInputs
+from wenxin_appzoo.parallel.collectives import Group
+from wenxin_appzoo.parallel.ranks import ONE_PROCESS, Ranks
 
 Visions = Sequence[VisionInputs | None]  # One for each sequence, or none at all.
 # A graph holds the scores of its new tokens against all, so it gets few at once.
@@ -48,6 +50,10 @@ class DecoderRuntime:
         """Empty sequences that will hold at most so many tokens."""
         raise NotImplementedError
 
+    def new_seeds(self, count: int) -> list[int]:
+        """For sampled replies that are given none."""
+        return np.random.default_rng().integers(2**63, size=count).tolist()
+
     def __call__(self, batch: Examples) -> np.ndarray:
         """The logits after each row. Its last token comes alone, which tests the cache."""
         rows = [row.tolist() for row in batch.rows("input_ids")]
@@ -58,10 +64,16 @@ class DecoderRuntime:
 
 
 class EagerDecoder(DecoderRuntime):
+    """Under TP, all ranks get the same logits and seeds, and so choose the same tokens."""
+
     verifies_drafts = True
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, ranks: Ranks = ONE_PROCESS) -> None:
         self._model, self.config, self.adapters = model, model.config, MultiLora(model)
+        self._ranks = ranks
+
+    def new_seeds(self, count: int) -> list[int]:
+        return self._ranks.agreed(super().new_seeds(count))
 
     def vision_inputs(
         self, prompt: Sequence[int], images: Sequence[np.ndarray]
@@ -70,7 +82,7 @@ class EagerDecoder(DecoderRuntime):
         return model.network.vision_inputs(rows, [images], model.assets.images) if images else None
 
     def start(self, capacities: Sequence[int], visions: Visions = ()) -> "EagerDecoding":
-        decoding = EagerDecoding(self._model, self.adapters)
+        decoding = EagerDecoding(self._model, self.adapters, self._ranks.groups.tensor)
         for capacity, vision in zip_longest(capacities, visions):
             decoding.add(capacity, vision)
         return decoding
@@ -99,10 +111,13 @@ class GraphDecoder(DecoderRuntime):
 class EagerDecoding:
     """Sequences may also join it at any time, and one that is fed no tokens sits out."""
 
-    def __init__(self, model: Any, adapters: MultiLora) -> None:
-        self._model, self._adapters = model, adapters
+    def __init__(self, model: Any, adapters: MultiLora, tp: Group) -> None:
+        self._model, self._adapters, self._tp = model, adapters, tp
+        layers, heads, size = model.config.kv_shape
         is_compiled = native.library is not None and paddle.get_device() == "cpu"
-        self.caches = SeparateCaches(*model.config.kv_shape) if is_compiled else BatchedCache()
+        self.caches = (
+            SeparateCaches(layers, heads // tp.size, size) if is_compiled else BatchedCache()
+        )
         self._visions: list[VisionInputs | None] = []
         self._adapter_names: list[str | None] = []
 
@@ -129,7 +144,11 @@ class EagerDecoding:
         wanted = np.array([place for end, count in spans for place in range(end - count, end)])
         with self._model.autocast(), self._adapters.applied(self._adapter_names, counts, scored):
             hidden = self._model.states(np.array(ids), layout, wanted, vision)
-            return self._model.network.logits(hidden).astype("float32")
+            logits = self._model.network.logits(hidden).astype("float32")
+        # A head that TP cannot split runs on each rank, and their last bits may differ.
+        return (
+            self._tp.broadcast(logits) if self._model.config.vocab_size % self._tp.size else logits
+        )
 
     def keep(self, rows: Sequence[int]) -> None:
         self.caches.keep(rows)

@@ -52,6 +52,8 @@ def decode(
         decoding.fork(rows)
         logits, prompts = logits.gather(paddle.to_tensor(rows)), [prompts[row] for row in rows]
         settings = [replace(options, seed=seed) for seed in chain(*seeds)]
+    elif options.temperature and options.seed is None:
+        settings = [replace(options, seed=seed) for seed in runtime.new_seeds(len(prompts))]
     samplers = [Sampler(*each) for each in zip_longest(settings, prompts, constraints)]
     replies = [
         Reply(assets.tokenizer, options, (), assets.end_ids, limit - len(ids)) for ids in prompts

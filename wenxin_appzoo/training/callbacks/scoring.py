@@ -82,7 +82,7 @@ class Scoring(Callback):
         scorers: Scorers,
         seeds: np.ndarray | None = None,
     ) -> tuple[list[Completion], np.ndarray]:
-        """All replies and their scores, on every rank. Each rank makes and scores its share.
+        """All replies and their scores, on every rank. Each replica makes and scores its share.
 
         With `seeds`, of `[prompts, replies]`, each has several, and no signal cuts it short.
         """
@@ -95,18 +95,20 @@ class Scoring(Callback):
             is_lean = self.model.weights_dtype == "fp32"
             with prepacked_copy(self.model.network), nullcontext() if is_lean else working_copies():
                 for rows in _batches(share, prompts.lengths, most):
-                    if seeds is None and signalled():
+                    if seeds is None and any(ranks.agreed([signalled()])):
                         raise Interrupted
                     own_seeds = () if seeds is None else seeds[rows].tolist()
-                    own += complete(self.model, prompts.take(rows), generation, own_seeds)
+                    own += complete(self.model, ranks, prompts.take(rows), generation, own_seeds)
             own = [replace(it, trainer_state=dict(self.progress)) for it in own]
-            outcome = share, own, scorers.score(own)
+            outcome = (share, own, scorers.score(own)) if ranks.leads_stage else None
         except (UserError, Interrupted) as error:  # The other ranks must not wait for this one.
+            if isinstance(error, MemoryError) and ranks.layout.tp_size > 1:
+                raise  # They are in a collective, which only this rank's exit ends.
             outcome = error
         outcomes = ranks.gather(outcome)
         for failure in (it for it in (outcome, *outcomes) if isinstance(it, BaseException)):
             raise failure
-        shares, completions, scores = zip(*outcomes, strict=True)
+        shares, completions, scores = zip(*filter(None, outcomes), strict=True)
         order = np.concatenate(shares).repeat(each).argsort(kind="stable")
         joined = [completion for of_rank in completions for completion in of_rank]
         return [joined[index] for index in order], np.concatenate(scores)[order]
