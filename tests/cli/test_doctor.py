@@ -70,8 +70,10 @@ def test_two_builds_of_paddle_a_wrong_version_and_a_configs_absent_device_fail(t
         record = f"Name: {name}\nVersion: {version}\n"
         write(f"modules/{name}-{version}.dist-info/METADATA", record)
     Path("train.tsv").unlink()
-    status, lines, _ = doctor(task, "trainer.PADDLE_PLACE_TYPE=xpu", **with_modules())
+    settings = "trainer.PADDLE_PLACE_TYPE=xpu", "trainer.parallel.dp_size=4"
+    status, lines, output = doctor(task, *settings, **with_modules())
     assert status == 1
+    assert f"fleetrun --nproc_per_node 4 wenxin doctor {task} {' '.join(settings)}" in output
     assert re.match(r'failed.*protobuf 7.1.*pip install "protobuf', lines["Dependencies"])
     assert re.match("failed.*overwrite each other", lines["Paddle's package"])
     assert re.match("failed.*'xpu'", lines["Device"])

@@ -17,7 +17,7 @@ from wenxin_appzoo.data.reader import USUAL_MAX_SEQ_LEN
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.kernels.quantized_weight import KINDS, Kind
 from wenxin_appzoo.models.language_teacher import teacher_in
-from wenxin_appzoo.models.model_options import has_user_code, weights_dtype
+from wenxin_appzoo.models.model_options import ModelOptions, has_user_code, weights_dtype
 from wenxin_appzoo.models_hub.fetch import local_path
 from wenxin_appzoo.networks.base import Network
 from wenxin_appzoo.parallel.layout import settled
@@ -40,20 +40,27 @@ def plan_memory(config: Config, devices: int, memory: float) -> str:
     return describe(*read_run(config, devices), devices, memory * GB)
 
 
-def read_run(config: Config, devices: int, device: str | None = None) -> tuple[Workload, Setup]:
-    """The config's work, and its own layout on that many devices."""
+def read_model(config: Config) -> tuple[SavedModel, ModelOptions, Any, Network]:
+    """What a run starts from, the options of its Model and train_reader, and its network."""
     if not config.model().needs_weights:
         raise config.error("model.type", "a non-pretrained baseline is small, and needs no plan.")
-    saved, trainer = _find_network(config), config.trainer
+    saved = _find_network(config)
     is_described = saved.manifest or saved.base
     trained = saved.described if is_described and _trained_weights(config) else None
     model = config.model(trained.model if trained else None).validate(config, saved, bool(trained))
     reader = config.reader(
         "train_reader", trained.reader if trained else model.inherited_reader(saved)
     )
-    network, device = model.configure_network(saved.network), device or _device(config)
+    network = model.configure_network(saved.network)
     if model.add_tokens and not trained:  # At most: only the tokenizer knows of spare rows.
         network = network.resized(network.vocab_size + len(model.add_tokens))
+    return saved, model, reader, network
+
+
+def read_run(config: Config, devices: int, device: str | None = None) -> tuple[Workload, Setup]:
+    """The config's work, and its own layout on that many devices."""
+    saved, model, reader, network = read_model(config)
+    trainer, device = config.trainer, device or _device(config)
     precision = _precision(trainer.precision, device, has_user_code(model, trainer.type))
     dtype, kernels = weights_dtype(model, trainer.type), _kernels(device)
     work = Workload(

@@ -26,6 +26,7 @@ from wenxin_appzoo.models.model_options import Inputs, has_user_code
 from wenxin_appzoo.parallel.watchdog import watched
 
 if TYPE_CHECKING:
+    from wenxin_appzoo.parallel.ranks import Ranks
     from wenxin_appzoo.training.trainer import Trainer
 
 Data = dict[str, Examples]  # By phase.
@@ -55,7 +56,7 @@ def _run_on(
 ) -> dict[str, Any]:
     if "train" in data:
         data["train"] = inputs.model.prepare_data(config, inputs)(data["train"])
-    trainer = _build_trainer(config, inputs, data, prompts)
+    trainer = build_trainer(config, inputs, data, prompts)
     if config.trainer.is_do_train:
         summary = _train(trainer, config, inputs)
     else:
@@ -66,7 +67,9 @@ def _run_on(
     return summary
 
 
-def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) -> "Trainer":
+def build_trainer(
+    config: Config, inputs: Inputs, data: Data, prompts: Data, ranks: "Ranks | None" = None
+) -> "Trainer":
     options, saved = config.trainer, inputs.saved
     layout = layout_of(config, inputs)
     device = set_up_device(options.PADDLE_PLACE_TYPE, options.thread_num)
@@ -76,7 +79,7 @@ def _build_trainer(config: Config, inputs: Inputs, data: Data, prompts: Data) ->
     from wenxin_appzoo.training.job import Job
     from wenxin_appzoo.training.state import State
 
-    ranks = join_ranks(device, layout)
+    ranks = ranks or join_ranks(device, layout)
     state = State.of(inputs.resumed if options.is_do_train else saved.folder)
     user_code = has_user_code(inputs.model, options.type)
     precision = training_precision(

@@ -102,7 +102,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str], command: Command
         checks.check_for_planning(block, findings)
     elif command != "doctor":  # It reads no data.
         checks.check_for_training(block, findings)
-    if command == "train":
+    if _is_launched(command):
         checks.check_launch(block, findings)
     _conclude(block, typed, findings)
     return Config(block)
@@ -134,7 +134,7 @@ def _in_our_spelling(
     block = read_config(source)
     dialect = dialect_of(block)
     dialect.apply_overrides(block, overrides)
-    run = Run(command == "eval", launched_processes() if command == "train" else None)
+    run = Run(command == "eval", launched_processes() if _is_launched(command) else None)
     block.pop("$schema", None)
     _import_modules(block, findings)
     axes.refuse_sweep(block, findings)
@@ -147,6 +147,11 @@ def _in_our_spelling(
     defaults.match_types(block)
     collie.translate(block, run.launched, findings)
     return block
+
+
+def _is_launched(command: Command) -> bool:
+    """Whether the processes that were started are about to train."""
+    return command == "train" or (command == "doctor" and launched_processes() > 1)
 
 
 def _complete(block: Block, findings: Findings) -> Block:

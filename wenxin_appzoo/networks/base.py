@@ -144,6 +144,13 @@ class Network(LayerSpec, Registrable):
     def resized(self: N, vocab_size: int) -> N:
         return replace(self, vocab_size=vocab_size)
 
+    def shrunk(self, blocks: int, inner: int, vocab_size: int) -> dict[str, Any]:
+        """The `config.json` of a small copy, which ranks split as they would split this.
+
+        It has about so many blocks, and its MLPs are at most `inner` wide.
+        """
+        raise UserError(f"`wenxin doctor` needs a method `shrunk` on {type(self).__name__}.")
+
     def untied(self: N) -> N:
         """With an LM head of its own, if that was its embedding."""
         return self

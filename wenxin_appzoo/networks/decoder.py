@@ -43,6 +43,7 @@ _SUPPORTED = {
     "rope_interleaved": False,
     "quantization_config": {},
 }
+_SHRUNK_WIDTH = 64
 _TOKENIZER_COMPANIONS = ("tokenizer.model", "added_tokens.json")  # All that ERNIE's own reads.
 
 
@@ -243,6 +244,32 @@ class DecoderNetwork(Network):
 
     def untied(self: D) -> D:
         return self._restated("tie_word_embeddings", False)
+
+    def shrunk(self, blocks: int, inner: int, vocab_size: int) -> dict[str, Any]:
+        """It keeps the first block of each kind, and then the last ones. Heads keep their size."""
+        depth, stated = self.num_hidden_layers, self.to_json()
+        specs = [replace(self.block(index), index=0) for index in range(depth)]
+        firsts = sorted(set(map(specs.index, specs)))
+        others = [index for index in reversed(range(depth)) if index not in firsts]
+        kept = sorted([*firsts, *others][: max(blocks, len(firsts))])
+        by_block = (it for it in self.values.items() if isinstance(it[1], list))
+        changes = {
+            **{key: [each[i] for i in kept] for key, each in by_block if len(each) == depth},
+            "vocab_size": vocab_size,
+            "eos_token_id": None,
+            "num_hidden_layers": len(kept),
+            "hidden_size": min(self.hidden_size, _SHRUNK_WIDTH),
+            "head_dim": self.head_dim,
+            "intermediate_size": min(self.intermediate_size, inner),
+            **self.shrunk_keys(kept, inner),
+        }
+        if nested := stated.get("text_config"):
+            stated["text_config"] = nested | changes
+        return stated | changes
+
+    def shrunk_keys(self, kept: list[int], inner: int) -> dict[str, Any]:
+        """The family's own, for a copy of these blocks alone. Lists by block are cut already."""
+        return {}
 
     def _restated(self: D, key: str, value: Any) -> D:
         if getattr(self, key) == value:

@@ -150,6 +150,15 @@ class EncoderNetwork(Network):
         rates = {key: options["dropout"] for key in keys if "dropout" in key}
         return replace(super().configured(options), **rates)
 
+    def shrunk(self, blocks: int, inner: int, vocab_size: int) -> dict[str, Any]:
+        return replace(
+            self,
+            vocab_size=vocab_size,
+            num_hidden_layers=min(self.num_hidden_layers, blocks),
+            hidden_size=min(self.hidden_size, 16 * self.num_attention_heads),
+            intermediate_size=min(self.intermediate_size, inner),
+        ).to_json()
+
     def complete_assets(self, assets: Assets, folder: Path, reader: ReaderConfig | None) -> Assets:
         usable = self.max_position_embeddings - self.position_offset
         return replace(assets, max_positions=usable, takes_pairs=self.type_vocab_size != 1)

@@ -86,6 +86,11 @@ class Ernie3(bert.Bert):
         ends = {self.num_sharing_layers: ("shared_norm", "bridge")}
         return (ends | {self.num_hidden_layers: ("task_norm",)}).get(index + 1, ())
 
+    def shrunk(self, blocks: int, inner: int, vocab_size: int) -> dict[str, Any]:
+        task = EncoderNetwork.shrunk(self._task_stack, blocks, inner, vocab_size)
+        own = {f"branch_{key}": task[key] for key in _PER_STACK} | {"num_sharing_layers": 1}
+        return super().shrunk(blocks, inner, vocab_size) | own
+
     def frozen_by(self, options: Mapping[str, Any]) -> tuple[str, ...]:
         if options.get("train_shared_stack", True) or options.get("lora"):
             return ()

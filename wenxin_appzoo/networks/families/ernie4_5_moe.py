@@ -77,6 +77,11 @@ class Ernie45Moe(ernie4_5.Ernie45):
         kinds = self.per_layer("mlp_layer_types", ("dense", "sparse"))
         return {i for i in blocks if kinds[i] == "sparse"}
 
+    def shrunk_keys(self, kept: list[int], inner: int) -> dict[str, Any]:
+        widths = [min(getattr(self.mixture, pool).down.inputs, inner) for pool in self.pools]
+        kinds = ["sparse" if index in self.sparse_blocks else "dense" for index in kept]
+        return {"moe_intermediate_size": widths, "mlp_layer_types": kinds}
+
     def naming(self, block_names: Names) -> Naming:
         return replace(super().naming(block_names), exact={"network.blocks.{}.mixture.correction"})
 

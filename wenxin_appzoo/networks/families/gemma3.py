@@ -79,6 +79,9 @@ class Gemma3(DecoderNetwork):
         rope, window = Rope.of(local, self.head_dim), values["sliding_window"]
         return replace(block, rope=rope, window=window) if is_local else block
 
+    def shrunk_keys(self, kept: list[int], inner: int) -> dict[str, Any]:
+        return {"layer_types": [_LOCAL if self.block(index).window else _GLOBAL for index in kept]}
+
     @property
     def huggingface_class(self) -> str:
         return "Gemma3Text"  # Only its language model is named without "Text".

@@ -37,6 +37,13 @@ class Qwen3Moe(Qwen3):
         experts = ExpertsSpec.of(*sizes, count, active, 0.0 if values["norm_topk_prob"] else None)
         return block.with_mixture(MoeSpec(text=experts))
 
+    def shrunk_keys(self, kept: list[int], inner: int) -> dict[str, Any]:
+        return {
+            "moe_intermediate_size": min(self.values["moe_intermediate_size"], inner),
+            "mlp_only_layers": [new for new, old in enumerate(kept) if not self.block(old).mixture],
+            "decoder_sparse_step": 1,
+        }
+
     def check_gguf(self) -> None:
         super().check_gguf()
         if len(self.experts) < self.num_hidden_layers:

@@ -106,6 +106,14 @@ class Ernie45Vl(ernie4_5_moe.Ernie45Moe):
             *rest,
         ]
 
+    def shrunk(self, blocks: int, inner: int, vocab_size: int) -> dict[str, Any]:
+        tower = {"depth": 2, "num_heads": 2, "hidden_size": 32, "intermediate_size": 64}
+        marks = "image_token_id", "image_start_token_id", "image_end_token_id"
+        return super().shrunk(blocks, inner, vocab_size) | {
+            "vision_config": self.stated["vision_config"] | tower,
+            **{key: vocab_size - back for back, key in enumerate(marks, start=1)},
+        }
+
     def frozen_by(self, options: Mapping[str, Any]) -> tuple[str, ...]:
         return ("network.tower",) if options.get("freeze_vision_tower", True) else ()
 

@@ -1,0 +1,135 @@
+"""Under `fleetrun`: a shrunken copy is trained under a config's layout, and in one process."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wenxin_appzoo.api.inputs import find_inputs
+from wenxin_appzoo.api.preparing import layout_of, load_data
+from wenxin_appzoo.api.training import Data, build_trainer
+from wenxin_appzoo.common.errors import UserError
+from wenxin_appzoo.common.launch import launched_processes
+from wenxin_appzoo.common.log import log
+from wenxin_appzoo.config import Config, load_config
+from wenxin_appzoo.doctor.findings import Finding
+from wenxin_appzoo.doctor.shrinking import UPDATES, write_copy
+from wenxin_appzoo.models.model_options import Inputs
+
+if TYPE_CHECKING:
+    from wenxin_appzoo.models.model import Model
+    from wenxin_appzoo.training.trainer import Trainer
+
+# Relative. Ranks round their parts of a sum, which now and then gives a token another expert.
+TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "8-bit activations": 5e-2}
+_SIZES = ("tp_size", "cp_size", "pp_size", "ep_size")
+_MEASURES = ("Loss", "Gradient norm")
+
+
+def examine_layout(config: Config) -> Iterator[Finding | str]:
+    """Every rank must take all of it, and gets the same."""
+    with tempfile.TemporaryDirectory() as folder:
+        stated = write_copy(config, Path(folder))
+        with _of_the_copy():
+            copy = load_config(stated, (), "doctor")
+            inputs = find_inputs(copy, resume=False)
+            data = load_data(copy, inputs)
+            inputs = replace(inputs, model=inputs.model.fit_to_data(copy, data))
+        layout = layout_of(config, inputs)
+        replicas = launched_processes() // layout.replica_size
+        stated["trainer"]["gradient_accumulation_steps"] *= replicas
+        with _of_the_copy():
+            whole = load_config(stated, (), "doctor")
+        trainer = build_trainer(copy, inputs, dict(data), {})
+        yield _describe(trainer)
+        curve = _curve(trainer)
+        alone = _curve(_alone(whole, inputs, data, trainer))
+    from wenxin_appzoo.doctor.bandwidth import measure_bandwidth
+
+    curves, alones = map(trainer.ranks.stacked, (curve, alone))
+    yield _table(curves[0], alones[0])
+    yield from _compare(curves, alones, _precision(trainer.model))
+    yield from measure_bandwidth(trainer.ranks)
+
+
+@contextmanager
+def _of_the_copy() -> Iterator[None]:
+    """What the log would say of its keys and its rows is not about the user's."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"The shrunken copy of this model cannot be made: {error}") from None
+    finally:
+        log.setLevel(level)
+
+
+def _alone(config: Config, inputs: Inputs, data: Data, trainer: "Trainer") -> "Trainer":
+    """Each rank runs it, so that none waits, and a faulty device shows."""
+    from wenxin_appzoo.parallel.ranks import Ranks
+
+    unsplit = dict.fromkeys(_SIZES, 1) | {"sharding_stage": 0, "sequence_parallel": False}
+    layout = replace(trainer.ranks.layout, **unsplit)  # type: ignore[arg-type]
+    return build_trainer(config, inputs, dict(data), {}, Ranks(layout))
+
+
+def _curve(trainer: "Trainer") -> np.ndarray:
+    """`[updates, measures]`. Nothing is evaluated or saved."""
+    from wenxin_appzoo.training.accumulator import MetricAccumulator
+
+    trainer.prepare(None)
+    tally, curve = MetricAccumulator(trainer.model, trainer.ranks), []
+    for _, update in trainer.plan.updates(0, UPDATES):
+        norm = trainer.update(update, tally)["grad_norm"]
+        trainer.state.step += 1
+        curve.append((tally.take()["loss"], norm))
+    return np.array(curve)
+
+
+def _precision(model: "Model") -> str:
+    from wenxin_appzoo.inference.runtimes import coarsest_type
+
+    return "8-bit activations" if model.ranges else coarsest_type(model)
+
+
+def _compare(curves: np.ndarray, alones: np.ndarray, precision: str) -> Iterator[Finding]:
+    """Both have a curve for each rank. The first rank's own is the reference."""
+    allowed = TOLERANCES[precision]
+    errors, apart = (np.abs(it / alones[0] - 1) for it in (curves, alones))
+    for index, name in enumerate(_MEASURES):
+        worst = errors[..., index].max(axis=0)
+        detail = f"{worst.max():.1e} from one process; {allowed:g} is allowed with {precision}"
+        if not len(wrong := np.flatnonzero(~(worst <= allowed))):
+            yield Finding(name, "passed", detail)
+            continue
+        remedy = "Check any classes of your own, try one key of trainer.parallel at a time"
+        if odd := np.flatnonzero(~(apart[..., index] <= allowed).all(axis=1)).tolist():
+            remedy = f"Even alone, rank(s) {odd} differ from rank 0. Check their devices and code"
+        yield Finding(name, "failed", f"{detail}. It begins at update {wrong[0] + 1}.\n{remedy}.")
+
+
+def _describe(trainer: "Trainer") -> str:
+    ranks, model, layout = trainer.ranks, trainer.model, trainer.ranks.layout
+    keys = [f"dp_size {ranks.dp_size}"]
+    keys += [f"{key} {size}" for key in _SIZES if (size := getattr(layout, key)) > 1]
+    keys += ["sequence_parallel"] * layout.sequence_parallel
+    keys += [f"sharding_stage {layout.sharding_stage}"] * bool(layout.sharding_stage)
+    size = sum(spec.size for spec in model.config.params.values())
+    return (
+        f"Layout: {', '.join(keys)}, on {ranks.size} ranks, in {trainer.precision}\n"
+        f"Copy:   {model.options.type}, with {model.config.num_hidden_layers} blocks and {size:,} "
+        "random parameters\n"
+    )
+
+
+def _table(curve: np.ndarray, alone: np.ndarray) -> str:
+    lines = ["Update" + "".join(f"{name:>15}{'One process':>13}" for name in _MEASURES)]
+    for number, pairs in enumerate(np.stack([curve, alone], axis=2), start=1):
+        lines.append(f"{number:>6}" + "".join(f"{a:>15.6g}{b:>13.6g}" for a, b in pairs))
+    return "\n".join(lines) + "\n"
