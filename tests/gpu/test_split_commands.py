@@ -7,7 +7,7 @@ import pytest
 from tests.gpu.support import DEVICE, ON_DEVICE
 from tests.gpu.test_two_devices import two_devices
 from tests.parallel.layouts import set_up_experts
-from tests.parallel.test_doctor import SPARSE, bandwidths, task
+from tests.parallel.test_doctor import DENSE, FAULTY, SPARSE, bandwidths, task
 from tests.parallel.test_prediction import JOB, SAMPLED, TP, alone, case
 from tests.support import read, shell, write
 
@@ -35,4 +35,14 @@ def test_doctor_passes_a_layout_within_its_precision(here, precision):
     shell(*LAUNCH, "wenxin", "doctor", *words, timeout=240, **two_devices())
     print(output := Path("log/workerlog.0").read_text())
     assert output.count(f"is allowed with {precision}") == 2 and "No check failed." in output
+    assert "passed       Gradient norm in fp32" in output
     assert bandwidths(output).keys() == {"world", "tensor", "tokens", "experts"}
+
+
+def test_doctor_finds_in_fp32_what_rounding_would_hide(here, precision):
+    write("faulty.py", FAULTY)
+    faulty = 'imports=["faulty.py"]', "trainer.type=Faulty", f"trainer.precision={precision}"
+    words = task("dense", DENSE), ON_DEVICE, "trainer.parallel.pp_size=2", *faulty
+    done = shell(*LAUNCH, "wenxin", "doctor", *words, check=False, timeout=240, **two_devices())
+    print(output := Path("log/workerlog.0").read_text())
+    assert done.returncode and "failed       Gradient norm in fp32" in output

@@ -41,7 +41,7 @@ class Faulty(wenxin.Trainer):
     def prepare(self, checkpoint):
         super().prepare(checkpoint)
         if os.environ["PADDLE_TRAINER_ID"] == "1":
-            self.model.network.blocks[3].down.weight.register_hook(lambda gradient: 2 * gradient)
+            self.model.network.blocks[-1].mlp_norm.weight.register_hook(lambda dy: 3 * dy)
 """
 
 
@@ -105,7 +105,7 @@ def test_a_wrong_gradient_on_one_rank_fails(here):
     print(output)
     assert done.returncode and re.search("Failed: .*Gradient norm", done.stdout)
     assert re.search(
-        r"failed +Gradient norm: .* at update 1\.\s+Even alone, rank\(s\) \[1\]", output
+        r"failed +Gradient norm in fp32: .* at update 1\.\s+Even alone, rank\(s\) \[1\]", output
     )
     assert bandwidths(output)["stages"] == ("send", "0, 1")
 

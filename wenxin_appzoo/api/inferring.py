@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from wenxin_appzoo.api.prediction import Prediction, check_output, load_items, prepare_prediction
 from wenxin_appzoo.checkpoints.saved import SavedModel, lineage
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.launch import is_first_rank
+from wenxin_appzoo.common.launch import is_first_rank, launched_processes
 from wenxin_appzoo.common.log import log
+from wenxin_appzoo.common.runtime import set_up_device
 from wenxin_appzoo.config import Config
 from wenxin_appzoo.data.cache import content_digest
 from wenxin_appzoo.data.reader import is_built_in
@@ -31,6 +32,11 @@ def predict_file(config: Config, resume: bool = False) -> Path | None:
     """Under fleetrun, each replica of `tp_size` ranks predicts its share of the batches."""
     prediction = replace(prepare_prediction(config), tp_size=config.trainer.parallel.tp_size)
     check_output(config, prediction.options)
+    if launched_processes() > 1:  # Fleet's start would not wait for the digest of a large model.
+        device = set_up_device(prediction.options.PADDLE_PLACE_TYPE, prediction.options.thread_num)
+        from wenxin_appzoo.parallel.ranks import join_ranks
+
+        join_ranks(device, None)
     with _recorded(prediction, resume) if is_first_rank() else nullcontext() as progress:
         examples = load_items(config, prediction)
         inference = prediction.start()

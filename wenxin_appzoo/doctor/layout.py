@@ -2,27 +2,26 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from wenxin_appzoo.api.inputs import find_inputs
 from wenxin_appzoo.api.preparing import layout_of, load_data
-from wenxin_appzoo.api.training import Data, build_trainer
+from wenxin_appzoo.api.training import build_trainer
 from wenxin_appzoo.common.errors import UserError
-from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.config import Config, load_config
 from wenxin_appzoo.doctor.findings import Finding
 from wenxin_appzoo.doctor.shrinking import UPDATES, write_copy
-from wenxin_appzoo.models.model_options import Inputs
 
 if TYPE_CHECKING:
-    from wenxin_appzoo.models.model import Model
+    from wenxin_appzoo.parallel.ranks import Ranks
     from wenxin_appzoo.training.trainer import Trainer
 
 # Relative. Ranks round their parts of a sum, which now and then gives a token another expert.
@@ -40,20 +39,22 @@ def examine_layout(config: Config) -> Iterator[Finding | str]:
             inputs = find_inputs(copy, resume=False)
             data = load_data(copy, inputs)
             inputs = replace(inputs, model=inputs.model.fit_to_data(copy, data))
-        layout = layout_of(config, inputs)
-        replicas = launched_processes() // layout.replica_size
-        stated["trainer"]["gradient_accumulation_steps"] *= replicas
-        with _of_the_copy():
-            whole = load_config(stated, (), "doctor")
-        trainer = build_trainer(copy, inputs, dict(data), {})
+        layout_of(config, inputs)  # Which reports the user's keys that have no effect.
+
+        def build(ranks: "Ranks | None", **changes: Any) -> "Trainer":
+            with _of_the_copy():
+                own = load_config(stated | {"trainer": stated["trainer"] | changes}, (), "doctor")
+            return build_trainer(own, inputs, dict(data), {}, ranks)
+
+        trainer = build(None)
         yield _describe(trainer)
-        curve = _curve(trainer)
-        alone = _curve(_alone(whole, inputs, data, trainer))
+        yield from _against_one_process(trainer, build)
+        if trainer.precision != "fp32" and not trainer.model.ranges:
+            # Rounding to 16 bits would hide a wrong gradient of a norm or a router.
+            in_fp32 = partial(build, precision="fp32")
+            yield from _against_one_process(in_fp32(None), in_fp32)
     from wenxin_appzoo.doctor.bandwidth import measure_bandwidth
 
-    curves, alones = map(trainer.ranks.stacked, (curve, alone))
-    yield _table(curves[0], alones[0])
-    yield from _compare(curves, alones, _precision(trainer.model))
     yield from measure_bandwidth(trainer.ranks)
 
 
@@ -70,13 +71,20 @@ def _of_the_copy() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _alone(config: Config, inputs: Inputs, data: Data, trainer: "Trainer") -> "Trainer":
-    """Each rank runs it, so that none waits, and a faulty device shows."""
+def _against_one_process(
+    trainer: "Trainer", build: Callable[..., "Trainer"]
+) -> Iterator[Finding | str]:
+    """Each rank also runs that, so that none waits, and a faulty device shows."""
     from wenxin_appzoo.parallel.ranks import Ranks
 
-    unsplit = dict.fromkeys(_SIZES, 1) | {"sharding_stage": 0, "sequence_parallel": False}
-    layout = replace(trainer.ranks.layout, **unsplit)  # type: ignore[arg-type]
-    return build_trainer(config, inputs, dict(data), {}, Ranks(layout))
+    ranks, curve = trainer.ranks, _curve(trainer)
+    unsplit: Any = dict.fromkeys(_SIZES, 1) | {"sharding_stage": 0, "sequence_parallel": False}
+    micro_batches = trainer.options.gradient_accumulation_steps * ranks.dp_size
+    whole = replace(ranks.layout, **unsplit)
+    alone = _curve(build(Ranks(whole), gradient_accumulation_steps=micro_batches))
+    curves, alones = ranks.stacked(curve), ranks.stacked(alone)
+    yield _table(curves[0], alones[0])
+    yield from _compare(curves, alones, trainer)
 
 
 def _curve(trainer: "Trainer") -> np.ndarray:
@@ -92,17 +100,14 @@ def _curve(trainer: "Trainer") -> np.ndarray:
     return np.array(curve)
 
 
-def _precision(model: "Model") -> str:
+def _compare(curves: np.ndarray, alones: np.ndarray, trainer: "Trainer") -> Iterator[Finding]:
+    """Both have a curve for each rank. The first rank's own is the reference."""
     from wenxin_appzoo.inference.runtimes import coarsest_type
 
-    return "8-bit activations" if model.ranges else coarsest_type(model)
-
-
-def _compare(curves: np.ndarray, alones: np.ndarray, precision: str) -> Iterator[Finding]:
-    """Both have a curve for each rank. The first rank's own is the reference."""
+    precision = "8-bit activations" if trainer.model.ranges else coarsest_type(trainer.model)
     allowed = TOLERANCES[precision]
     errors, apart = (np.abs(it / alones[0] - 1) for it in (curves, alones))
-    for index, name in enumerate(_MEASURES):
+    for index, name in enumerate(f"{it} in {trainer.precision}" for it in _MEASURES):
         worst = errors[..., index].max(axis=0)
         detail = f"{worst.max():.1e} from one process; {allowed:g} is allowed with {precision}"
         if not len(wrong := np.flatnonzero(~(worst <= allowed))):
@@ -122,14 +127,14 @@ def _describe(trainer: "Trainer") -> str:
     keys += [f"sharding_stage {layout.sharding_stage}"] * bool(layout.sharding_stage)
     size = sum(spec.size for spec in model.config.params.values())
     return (
-        f"Layout: {', '.join(keys)}, on {ranks.size} ranks, in {trainer.precision}\n"
+        f"Layout: {', '.join(keys)}, on {ranks.size} ranks\n"
         f"Copy:   {model.options.type}, with {model.config.num_hidden_layers} blocks and {size:,} "
-        "random parameters\n"
+        "random parameters"
     )
 
 
 def _table(curve: np.ndarray, alone: np.ndarray) -> str:
-    lines = ["Update" + "".join(f"{name:>15}{'One process':>13}" for name in _MEASURES)]
+    lines = ["\nUpdate" + "".join(f"{name:>15}{'One process':>13}" for name in _MEASURES)]
     for number, pairs in enumerate(np.stack([curve, alone], axis=2), start=1):
         lines.append(f"{number:>6}" + "".join(f"{a:>15.6g}{b:>13.6g}" for a, b in pairs))
     return "\n".join(lines) + "\n"
