@@ -40,9 +40,9 @@ def test_doctor_passes_a_layout_within_its_precision(here, precision):
 
 
 def test_doctor_finds_in_fp32_what_rounding_would_hide(here, precision):
-    write("faulty.py", FAULTY)
+    write("faulty.py", f"FACTOR = 1.2{FAULTY}")
     faulty = 'imports=["faulty.py"]', "trainer.type=Faulty", f"trainer.precision={precision}"
     words = task("dense", DENSE), ON_DEVICE, "trainer.parallel.pp_size=2", *faulty
     done = shell(*LAUNCH, "wenxin", "doctor", *words, check=False, timeout=240, **two_devices())
     print(output := Path("log/workerlog.0").read_text())
-    assert done.returncode and "failed       Gradient norm in fp32" in output
+    assert done.returncode and "Failed: Each tensor's gradient in fp32." in output

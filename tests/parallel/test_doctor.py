@@ -41,7 +41,7 @@ class Faulty(wenxin.Trainer):
     def prepare(self, checkpoint):
         super().prepare(checkpoint)
         if os.environ["PADDLE_TRAINER_ID"] == "1":
-            self.model.network.blocks[-1].mlp_norm.weight.register_hook(lambda dy: 3 * dy)
+            self.model.network.blocks[-1].mlp_norm.weight.register_hook(lambda dy: FACTOR * dy)
 """
 
 
@@ -67,7 +67,7 @@ def bandwidths(output):
 @pytest.mark.long
 def test_sound_layouts_pass_and_one_that_cannot_work_is_refused(here):
     dense, tp = task("dense", DENSE, packing=True), f"{PARALLEL}.tp_size=2"
-    sparse = task("sparse", SPARSE, "Dpo")
+    sparse = task("sparse", SPARSE | {"head_dim": 32}, "Dpo")
     cases = {
         "dense": [dense, tp, *RECOMPUTE],
         "yaml": [str(CONFIGS / "moe_sft.yaml"), "model_name_or_path=sparse"],
@@ -96,14 +96,15 @@ def test_sound_layouts_pass_and_one_that_cannot_work_is_refused(here):
 
 @pytest.mark.slow
 def test_a_wrong_gradient_on_one_rank_fails(here):
-    write("faulty.py", FAULTY)
+    write("faulty.py", f"FACTOR = 30{FAULTY}")
     settings = f"{PARALLEL}.pp_size=2", 'imports=["faulty.py"]', "trainer.type=Faulty"
     launch = "fleetrun", "--nproc_per_node", 2, "--log_dir", "log"
     words = "wenxin", "doctor", task("dense", DENSE), *settings
     done = shell(*launch, *words, check=False, PYTHONPATH=str(ROOT))
     output = Path("log/workerlog.0").read_text()
     print(output)
-    assert done.returncode and re.search("Failed: .*Gradient norm", done.stdout)
+    assert done.returncode and "Failed: " in done.stdout
+    assert re.search(r"failed +Each tensor's .* in network.blocks.3.mlp_norm.weight", output)
     assert re.search(
         r"failed +Gradient norm in fp32: .* at update 1\.\s+Even alone, rank\(s\) \[1\]", output
     )

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from wenxin_appzoo.api.training import build_trainer
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
 from wenxin_appzoo.config import Config, load_config
-from wenxin_appzoo.doctor.findings import Finding
+from wenxin_appzoo.doctor.findings import Finding, Status
 from wenxin_appzoo.doctor.shrinking import UPDATES, write_copy
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 # Relative. Ranks round their parts of a sum, which now and then gives a token another expert.
 TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "8-bit activations": 5e-2}
+_BY_TENSOR = (
+    10  # So many times that is allowed for one tensor, whose gradient may be of few tokens.
+)
 _SIZES = ("tp_size", "cp_size", "pp_size", "ep_size")
 _MEASURES = ("Loss", "Gradient norm")
 
@@ -75,16 +79,19 @@ def _against_one_process(
     trainer: "Trainer", build: Callable[..., "Trainer"]
 ) -> Iterator[Finding | str]:
     """Each rank also runs that, so that none waits, and a faulty device shows."""
+    from wenxin_appzoo.inference.runtimes import coarsest_type
     from wenxin_appzoo.parallel.ranks import Ranks
 
     ranks, curve = trainer.ranks, _curve(trainer)
     unsplit: Any = dict.fromkeys(_SIZES, 1) | {"sharding_stage": 0, "sequence_parallel": False}
     micro_batches = trainer.options.gradient_accumulation_steps * ranks.dp_size
     whole = replace(ranks.layout, **unsplit)
-    alone = _curve(build(Ranks(whole), gradient_accumulation_steps=micro_batches))
-    curves, alones = ranks.stacked(curve), ranks.stacked(alone)
+    single = build(Ranks(whole), gradient_accumulation_steps=micro_batches)
+    curves, alones = ranks.stacked(curve), ranks.stacked(_curve(single))
     yield _table(curves[0], alones[0])
-    yield from _compare(curves, alones, trainer)
+    precision = "8-bit activations" if trainer.model.ranges else coarsest_type(trainer.model)
+    yield from _compare(curves, alones, trainer.precision, precision)
+    yield _compare_tensors(trainer, single, _BY_TENSOR * TOLERANCES[precision])
 
 
 def _curve(trainer: "Trainer") -> np.ndarray:
@@ -100,14 +107,11 @@ def _curve(trainer: "Trainer") -> np.ndarray:
     return np.array(curve)
 
 
-def _compare(curves: np.ndarray, alones: np.ndarray, trainer: "Trainer") -> Iterator[Finding]:
+def _compare(curves: np.ndarray, alones: np.ndarray, run: str, precision: str) -> Iterator[Finding]:
     """Both have a curve for each rank. The first rank's own is the reference."""
-    from wenxin_appzoo.inference.runtimes import coarsest_type
-
-    precision = "8-bit activations" if trainer.model.ranges else coarsest_type(trainer.model)
     allowed = TOLERANCES[precision]
     errors, apart = (np.abs(it / alones[0] - 1) for it in (curves, alones))
-    for index, name in enumerate(f"{it} in {trainer.precision}" for it in _MEASURES):
+    for index, name in enumerate(f"{it} in {run}" for it in _MEASURES):
         worst = errors[..., index].max(axis=0)
         detail = f"{worst.max():.1e} from one process; {allowed:g} is allowed with {precision}"
         if not len(wrong := np.flatnonzero(~(worst <= allowed))):
@@ -117,6 +121,32 @@ def _compare(curves: np.ndarray, alones: np.ndarray, trainer: "Trainer") -> Iter
         if odd := np.flatnonzero(~(apart[..., index] <= allowed).all(axis=1)).tolist():
             remedy = f"Even alone, rank(s) {odd} differ from rank 0. Check their devices and code"
         yield Finding(name, "failed", f"{detail}. It begins at update {wrong[0] + 1}.\n{remedy}.")
+
+
+def _compare_tensors(trainer: "Trainer", single: "Trainer", allowed: float) -> Finding:
+    """The norm of all hides a small tensor. AdamW's first moment is a mean of its gradients."""
+    ours: Any = Counter()
+    for of_rank in trainer.ranks.gather(_squared_moments(trainer)):
+        ours.update(of_rank)
+    theirs = trainer.ranks.gather(_squared_moments(single))[0]
+    names = list(theirs)
+    norms, expected = (np.sqrt([it[name] for name in names]) for it in (ours, theirs))
+    errors = np.abs(norms - expected) / (expected + 1e-4 * expected.max())  # Some are only noise.
+    worst = errors.argmax()  # Or the first NaN.
+    detail = f"{errors[worst]:.1e} from one process in {names[worst]}; {allowed:g} is allowed"
+    status: Status = "passed" if errors[worst] <= allowed else "failed"
+    return Finding(f"Each tensor's gradient in {trainer.precision}", status, detail)
+
+
+def _squared_moments(trainer: "Trainer") -> dict[str, float]:
+    """Of the parts that this rank would save."""
+    return {
+        name.removesuffix(".moment1"): float(
+            np.square(read() if callable(read) else read, dtype=float).sum()
+        )
+        for name, (read, _) in trainer.optimizer.state().items()
+        if name.endswith(".moment1")
+    }
 
 
 def _describe(trainer: "Trainer") -> str:

@@ -15,7 +15,7 @@ from wenxin_appzoo.api.planning import read_model
 from wenxin_appzoo.api.scoring import require_generating_layout
 from wenxin_appzoo.checkpoints.formats.floats import BFLOAT16
 from wenxin_appzoo.checkpoints.saved import find_model
-from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, renamed, write_tensors
+from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, in_layout, write_tensors
 from wenxin_appzoo.common.files import write_json
 from wenxin_appzoo.common.launch import launched_processes
 from wenxin_appzoo.common.log import log
@@ -108,7 +108,8 @@ def _write_model(folder: Path, stated: dict[str, Any]) -> None:
             values = noise * spec.shape[-2:][0] ** -0.5
         weights[name] = values.astype(BFLOAT16)
     for naming in network.namings[:1]:
-        weights = renamed(weights, naming, naming.prefixes[0])
+        views = in_layout([(k, it.view) for k, it in weights.items()], naming, naming.prefixes[0])
+        weights = {name: np.ascontiguousarray(view) for name, view in views}
     write_tensors(folder / WEIGHTS_FILE, weights)
     tokens = [*_SPECIAL, *map(_character, range(len(_SPECIAL), network.vocab_size))]
     (folder / "vocab.txt").write_text("".join(f"{it}\n" for it in tokens), encoding="utf-8")
