@@ -90,7 +90,7 @@ def test_sound_layouts_pass_and_one_that_cannot_work_is_refused(here):
     assert bandwidths(said["yaml"]) == {name: (kind, "0, 1") for name, kind in kinds.items()}
     assert re.search("needs 4 ranks, but 2.*status 2", said["launch"], re.DOTALL)
     assert re.search("2 does not divide .*key_value_heads.*status 2", said["heads"], re.DOTALL)
-    assert Path("dense.1.txt").read_text() == "status 0\n"
+    assert Path("quantized.1.txt").read_text() == "status 0\n"
     assert not Path("output").exists()
 
 

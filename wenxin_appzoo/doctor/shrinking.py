@@ -25,17 +25,19 @@ from wenxin_appzoo.data.options import MixtureConfig
 from wenxin_appzoo.doctor.rows import ROWS, synthetic_rows
 from wenxin_appzoo.models.model_options import ModelOptions
 from wenxin_appzoo.networks.base import Network
+from wenxin_appzoo.networks.decoder import EMBEDDING
 from wenxin_appzoo.networks.families import read_network_config
+from wenxin_appzoo.networks.params import INPUTS
 
 UPDATES = 4
-_BATCH_SIZE, _ROW_LIMIT, _VOCABULARY = 2, 80, 256
+_BATCH_SIZE, _ROW_LIMIT, _VOCABULARY = 4, 80, 256
 _SPECIAL = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]"]
 _TEMPLATE = (
     "{% for it in messages %}[CLS]{{ it.content }}[SEP]{% endfor %}"
     "{% if add_generation_prompt %}[CLS]{% endif %}"
 )
 # A wrong update must show in the next loss. The epsilon keeps Adam from magnifying rounding noise.
-_OPTIMIZATION: dict[str, Any] = {"learning_rate": 2e-3, "lr_scheduler": "constant", "epsilon": 1e-4}
+_OPTIMIZATION: dict[str, Any] = {"learning_rate": 1e-3, "lr_scheduler": "constant", "epsilon": 1e-4}
 _OPTIMIZATION |= {"warmup_steps": 0, "warmup_proportion": 0, "init_loss_scaling": 128}
 _OF_THE_REAL_MODEL = ("add_tokens", "num_labels", "matryoshka_dims")
 _OF_THE_REAL_RUN = (
@@ -93,7 +95,7 @@ def _model_keys(options: ModelOptions, reader: Any, network: Network) -> dict[st
 
 
 def _write_model(folder: Path, stated: dict[str, Any]) -> None:
-    """In bf16, as most are published. A matrix keeps the scale of its input, so that all count."""
+    """In bf16, as most are published. A block adds little to its input, or rounding would grow."""
     write_json(folder / "config.json", stated)
     network, rng, weights = (
         read_network_config(folder / "config.json"),
@@ -104,8 +106,10 @@ def _write_model(folder: Path, stated: dict[str, Any]) -> None:
         noise, (kind, start) = rng.standard_normal(spec.shape, np.float32), spec.init
         if kind == "constant":
             values = start + noise * (0.1 * spec.trainable)
+        elif name == EMBEDDING:
+            values = noise / 4
         else:
-            values = noise * spec.shape[-2:][0] ** -0.5
+            values = noise * spec.shape[-2:][0] ** -0.5 / (4 if spec.split == INPUTS else 1)
         weights[name] = values.astype(BFLOAT16)
     for naming in network.namings[:1]:
         views = in_layout([(k, it.view) for k, it in weights.items()], naming, naming.prefixes[0])
