@@ -20,6 +20,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.config import Config, load_config
 from wenxin_appzoo.doctor.findings import Finding, Status
 from wenxin_appzoo.doctor.shrinking import UPDATES, write_copy
+from wenxin_appzoo.parallel.watchdog import watched
 
 if TYPE_CHECKING:
     from wenxin_appzoo.parallel.ranks import Ranks
@@ -36,7 +37,8 @@ _MEASURES = ("Loss", "Gradient norm")
 
 def examine_layout(config: Config) -> Iterator[Finding | str]:
     """Every rank must take all of it, and gets the same."""
-    with tempfile.TemporaryDirectory() as folder:
+    timeout = config.trainer.parallel.timeout
+    with watched(timeout, resumable=False), tempfile.TemporaryDirectory() as folder:
         stated = write_copy(config, Path(folder))
         with _of_the_copy():
             copy = load_config(stated, (), "doctor")
@@ -57,9 +59,9 @@ def examine_layout(config: Config) -> Iterator[Finding | str]:
             # Rounding to 16 bits would hide a wrong gradient of a norm or a router.
             in_fp32 = partial(build, precision="fp32")
             yield from _against_one_process(in_fp32(None), in_fp32)
-    from wenxin_appzoo.doctor.bandwidth import measure_bandwidth
+        from wenxin_appzoo.doctor.bandwidth import measure_bandwidth
 
-    yield from measure_bandwidth(trainer.ranks)
+        yield from measure_bandwidth(trainer.ranks)
 
 
 @contextmanager
