@@ -71,6 +71,7 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         max_seq_len=min(_max_seq_len(reader), network.max_position_embeddings),
         sampled_tokens=model.sampled_tokens,
         generates=model.on_policy or bool(trainer.scorers),
+        on_policy=model.on_policy,
         distills=teacher_in(model) is not None,
         stored_kinds=_stored_kinds(saved, model.quantization),
         max_pixels=getattr(reader.config, "max_pixels", None) or ImageSettings.max_pixels,

@@ -1,7 +1,6 @@
 """What a run's Scorers need: a layout that can generate, and the prompts of its rows."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import compress
 
 from wenxin_appzoo.common.errors import UserError
@@ -13,7 +12,7 @@ from wenxin_appzoo.evaluation.completion import Completion
 from wenxin_appzoo.evaluation.scorer import Scorers
 from wenxin_appzoo.models.model_options import Inputs, ModelOptions
 from wenxin_appzoo.networks.base import Network
-from wenxin_appzoo.parallel.layout import settled
+from wenxin_appzoo.parallel.layout import key_against_generating, settled
 from wenxin_appzoo.training.options import TrainerOptions
 
 _LOGGED = """loss perplexity acc reward reward_chosen reward_rejected reward_margin kl clip_ratio
@@ -63,18 +62,15 @@ def _check_settings(config: Config, inputs: Inputs) -> None:
 
 
 def require_generating_layout(config: Config, model: ModelOptions, network: Network) -> None:
-    """Only TP ranks generate in step. Replicas have other prompts, and finish at other times."""
     layout, remedy = settled(config.trainer.parallel, network)[0], "a sharding_stage of at most 2"
     if model.on_policy:
         why = f"{model.type} generates, for which each rank needs the whole model"
     elif config.trainer.scorers:
         why = "trainer.scorers generates, for which only TP ranks may split the model"
         remedy += ", or tp_size, with any ep_size that divides it"
-        ep_size = layout.ep_size if layout.tp_size % layout.ep_size else 1
-        layout = replace(layout, tp_size=1, ep_size=ep_size)
     else:
         return
-    if key := layout.splitting_key:
+    if key := key_against_generating(layout, model.on_policy):
         raise config.error(f"trainer.parallel.{key}", f"{why}. Use data parallelism with {remedy}.")
 
 

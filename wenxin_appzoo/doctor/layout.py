@@ -143,9 +143,7 @@ def _compare_tensors(trainer: "Trainer", single: "Trainer", allowed: float) -> F
 def _squared_moments(trainer: "Trainer") -> dict[str, float]:
     """Of the parts that this rank would save."""
     return {
-        name.removesuffix(".moment1"): float(
-            np.square(read() if callable(read) else read, dtype=float).sum()
-        )
+        name.removesuffix(".moment1"): float(np.square(read(), dtype=float).sum())
         for name, (read, _) in trainer.optimizer.state().items()
         if name.endswith(".moment1")
     }

@@ -63,6 +63,14 @@ def why_unsupported(
     return None
 
 
+def key_against_generating(layout: Parallel, on_policy: bool) -> str | None:
+    """Only TP ranks generate in step: replicas have other prompts. GRPO needs the whole model."""
+    if on_policy:
+        return layout.splitting_key
+    ep_size = layout.ep_size if layout.tp_size % layout.ep_size else 1
+    return replace(layout, tp_size=1, ep_size=ep_size).splitting_key
+
+
 def split_params(
     network: Network, adapter: AdapterOptions | None, parallel: Parallel
 ) -> dict[str, ParamSpec]:

@@ -7,7 +7,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from wenxin_appzoo.networks.params import ParamSpec
-from wenxin_appzoo.parallel.layout import layer_sizes, settled, split_params, why_unsupported
+from wenxin_appzoo.parallel.layout import (
+    key_against_generating,
+    layer_sizes,
+    settled,
+    split_params,
+    why_unsupported,
+)
 from wenxin_appzoo.parallel.options import Parallel
 from wenxin_appzoo.parallel.partition import cut_points
 from wenxin_appzoo.reports.memory.parameters import Layer, Weight, layer_at, layers_of, weights_of
@@ -48,7 +54,7 @@ class Stages:
         uses = {"adapts": bool(work.lora), "trains": True}
         is_refused = (
             unused.keys() - {"sequence_parallel"}
-            or (work.generates and parallel.splitting_key)
+            or (work.generates and key_against_generating(layout, work.on_policy))
             or (work.distills and parallel.tp_size > 1)
             or (parallel.pp_size > 1 and not network.output_weight)  # Other heads are a Model's.
             or (work.quantization and work.quantization.why_unsupported(network, *sizes, **uses))

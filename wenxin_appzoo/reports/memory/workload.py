@@ -34,7 +34,8 @@ class Workload:
     frozen_bytes: int  # Of each frozen weight that may be held in 16 bits.
     kernels: Kernels
     sampled_tokens: int = 0  # Of a row's completions.
-    generates: bool = False  # During the run, so that each rank needs the whole model.
+    generates: bool = False  # During the run, which rules some layouts out.
+    on_policy: bool = False
     distills: bool = False  # Which needs the whole head.
     stored_kinds: Mapping[str, Kind] = field(default_factory=dict)  # Of a quantized base's layers.
 
