@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import paddle
 import pytest
 
 import wenxin_appzoo as wenxin
+from tests.experts import MOE, write_experts
 from tests.gpu import simulator
 from tests.gpu.support import ON_DEVICE
 from tests.language import write_language_tasks
@@ -58,20 +60,24 @@ def test_a_layout_follows_one_devices_curve(here, decoder, name, precision):
         assert ran.collectives(collective, "*float*") > 0
 
 
+BF16_EPSILON = 2**-7
+# Rounding tips a router's near ties, so in bf16 every token gets all experts.
+ROUTED = "model.pretrained=routed", "trainer.precision=fp32"
 # The layouts of a job have the same `tp_size` and `pp_size`.
 SPLIT_JOBS = {
     "tp": [
-        (layout(tp_size=2, sequence_parallel=True), []),
-        (layout(tp_size=2, ep_size=2), [*LORA, *RECOMPUTE]),
+        (layout(tp_size=2, sequence_parallel=True), ()),
+        (layout(tp_size=2, ep_size=2), (*LORA, *RECOMPUTE)),
     ],
-    "cp": [(layout(cp_size=2), RECOMPUTE), (layout(2, ep_size=2), RECOMPUTE)],
+    "cp": [(layout(cp_size=2), ()), (layout(2, ep_size=2), ()), (layout(2, ep_size=2), ROUTED)],
     "pp": [(layout(tp_size=2, pp_size=2, ep_size=2), RECOMPUTE)],
 }
 
 
 @pytest.mark.parametrize("name", SPLIT_JOBS)
 def test_sp_cp_and_ep_follow_one_devices_curve(here, name, precision):
-    set_up_experts(here)
+    set_up_experts(here, MOE | {"moe_k": MOE["moe_num_experts"]})
+    write_experts(here / "routed")
     common, cases = [*SETTINGS, *ROUTER_LOSSES, "trainer.max_steps=10"], SPLIT_JOBS[name]
     runs = [
         (str(here), "sft.json", [*common, *split, *more, f"trainer.output_path=run{number}"])
@@ -81,15 +87,16 @@ def test_sp_cp_and_ep_follow_one_devices_curve(here, name, precision):
     launch = "fleetrun", "--devices", ",".join(map(str, range(ranks))), "--log_dir", "log"
     shell(*launch, write("job.py", JOB.format(runs)), **two_devices(ranks))
 
-    for number, (_, more) in enumerate(cases):
-        for kind in ("fp32", precision):
-            own = f"trainer.precision={kind}", f"trainer.output_path={kind}-{number}"
-            wenxin.train("sft.json", [*common, *layout()[1:], *more, *own])
+    @cache
+    def alone(*settings):
+        folder = f"single{alone.cache_info().misses}"
+        wenxin.train(
+            "sft.json", [*common, *layout()[1:], *settings, f"trainer.output_path={folder}"]
+        )
+        return folder
+
+    for number, (split, more) in enumerate(cases):
         for key in ("loss", "grad_norm"):
-            ours, alone, exact = (
-                np.array(curve(f"{run}{number}", key)) for run in ("run", "bf16-", "fp32-")
-            )
-            # Rounding also tips a router's near ties, so its size is measured and not assumed.
-            off, rounding = np.abs(ours / alone - 1).max(), np.abs(alone / exact - 1).max()
-            print(f"{cases[number][0][1:]} {key}: within {off:.1e}, bf16 within {rounding:.1e}")
-            assert off <= 2 * rounding < 0.2
+            off = np.abs(np.divide(curve(f"run{number}", key), curve(alone(*more), key)) - 1).max()
+            print(f"{split[1:-1]}: {key} within {off:.1e}")
+            assert off < (1e-4 if more is ROUTED else BF16_EPSILON)
