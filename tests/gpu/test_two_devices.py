@@ -60,9 +60,9 @@ def test_a_layout_follows_one_devices_curve(here, decoder, name, precision):
         assert ran.collectives(collective, "*float*") > 0
 
 
-BF16_EPSILON = 2**-7
 # Rounding tips a router's near ties, so in bf16 every token gets all experts.
-ROUTED = "model.pretrained=routed", "trainer.precision=fp32"
+FP32 = "trainer.precision=fp32"
+ROUTED = "model.pretrained=routed", FP32
 # The layouts of a job have the same `tp_size` and `pp_size`.
 SPLIT_JOBS = {
     "tp": [
@@ -70,7 +70,7 @@ SPLIT_JOBS = {
         (layout(tp_size=2, ep_size=2), (*LORA, *RECOMPUTE)),
     ],
     "cp": [(layout(cp_size=2), ()), (layout(2, ep_size=2), ()), (layout(2, ep_size=2), ROUTED)],
-    "pp": [(layout(tp_size=2, pp_size=2, ep_size=2), RECOMPUTE)],
+    "pp": [(layout(tp_size=2, pp_size=2, ep_size=2), more) for more in (RECOMPUTE, ROUTED)],
 }
 
 
@@ -97,6 +97,12 @@ def test_sp_cp_and_ep_follow_one_devices_curve(here, name, precision):
 
     for number, (split, more) in enumerate(cases):
         for key in ("loss", "grad_norm"):
-            off = np.abs(np.divide(curve(f"run{number}", key), curve(alone(*more), key)) - 1).max()
-            print(f"{split[1:-1]}: {key} within {off:.1e}")
-            assert off < (1e-4 if more is ROUTED else BF16_EPSILON)
+            off = apart(f"run{number}", alone(*more), key)
+            # Each of two runs in bf16 may be as far from fp32 as one device's is.
+            limit = 1e-4 if more is ROUTED else 2 * apart(alone(*more), alone(*more, FP32), key)
+            print(f"{split[1:-1]}: {key} within {off:.1e} of {limit:.1e}")
+            assert off < limit < 0.05
+
+
+def apart(run, other, key):
+    return np.abs(np.divide(curve(run, key), curve(other, key)) - 1).max()

@@ -27,6 +27,7 @@ _RULED = f"""{LORA_KEYS} {DPO_KEYS} {FP8_KEYS} ref_model_update_steps mask_out_e
     tensor_parallel_degree pipeline_parallel_degree pp_seg_method sharding sharding_parallel_degree
     offload_optim tensorwise_offload_optimizer use_lowprecision_moment
     report_to run_name ddp_timeout
+    sequence_parallel sep_parallel_degree context_parallel_degree expert_parallel_degree moe_group
     moe_aux_loss_lambda moe_z_loss_lambda moe_orthogonal_loss_lambda moe_use_aux_free_update_coef
     text_dataset_path text_dataset_prob modality_ratio min_pixels max_pixels variable_resolution
     from_scratch lr_scheduler vit_lr_ratio visual_ld adaptive_norm_clip token_balance_loss
