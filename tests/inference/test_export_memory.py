@@ -12,6 +12,7 @@ import wenxin_appzoo as wenxin
 from tests.converting import bits, command
 from tests.forking import forked
 from tests.language import write_decoder, write_language_tasks
+from tests.parallel.layouts import train_in_one_job
 from tests.quantization.support import SPARSE, quantize, set_up
 from tests.support import checkpoint, read, write
 from wenxin_appzoo.checkpoints.integrity import accept_changes
@@ -91,6 +92,21 @@ def test_no_export_or_conversion_holds_twice_the_largest_tensor(here):
     print(*lines, sep="\n")
     assert len(lines) == 7 and TABLE / 2 < int(lines[-1].split()[1]) < 1.5 * TABLE + BESIDE
     assert bits("large.back") == bits("large.hf")
+
+
+@pytest.mark.slow
+def test_replicas_give_up_their_weights_and_the_first_exports_the_checkpoint(here):
+    set_up(here)
+    runs = {
+        "qlora": ["model.lora.rank=2", "model.quantization.type=nf4"],
+        "qat": ["model.quantization.type=int8"],
+    }
+    closing = ["trainer.max_steps=2", "trainer.save_inference_model=true"]
+    jobs = [[*closing, f"trainer.output_path={run}", *own] for run, own in runs.items()]
+    train_in_one_job(2, [(here, "sft.json", settings) for settings in jobs])
+    for run in runs:
+        again = wenxin.export(run, f"{run}.again")
+        assert bits(f"{run}/save_inference_model/inference_step_2") == bits(again)
 
 
 @pytest.mark.parametrize("source", ["qlora", "qat", "quantized"])

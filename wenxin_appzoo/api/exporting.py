@@ -12,7 +12,7 @@ from wenxin_appzoo.api.prediction import find_trained
 from wenxin_appzoo.checkpoints.integrity import Damaged, require_whole
 from wenxin_appzoo.checkpoints.run_layout import RESOLVED_CONFIG
 from wenxin_appzoo.checkpoints.saved import SavedModel, find_base, find_model
-from wenxin_appzoo.common.allocator import returning_memory
+from wenxin_appzoo.common.allocator import return_freed_memory
 from wenxin_appzoo.common.config.options import build
 from wenxin_appzoo.common.errors import UserError, did_you_mean
 from wenxin_appzoo.common.files import read_json, require_new_folder
@@ -60,7 +60,7 @@ def export_saved(
     if why := format and FORMATS[format].why_not_with(assets):
         raise UserError(why)
     rows = _rows_from_files(saved, assets, data_path)
-    set_up_device(None)
+    set_up_device(None, streams=True)
     from wenxin_appzoo.inference.export import Request, export_model
     from wenxin_appzoo.models.loading import without_weights
 
@@ -68,10 +68,7 @@ def export_saved(
         format = without_weights(saved, assets).usual_format
         if why := FORMATS[format].why_not_in(dtype):
             raise UserError(why)
-    with (
-        _on_host() if _merges(saved.described.model, format) else nullcontext(),
-        returning_memory(),
-    ):
+    with _on_host() if _merges(saved.described.model, format) else nullcontext():
         model, manifest = _load(saved, assets), replace(saved.described, format=format)
         export_model(model, manifest, Request(target, rows, History.of(saved), shard_gb, dtype))
     return target
@@ -95,7 +92,7 @@ def export_run(trainer: "Trainer", inputs: Inputs) -> None:
         _release_training(trainer, keeps_model)
     if not trainer.ranks.is_main:
         return
-    with _on_host(trainer.options.thread_num) if moves else nullcontext(), returning_memory():
+    with _on_host(trainer.options.thread_num) if moves else nullcontext():
         if not trainer.options.is_do_train:
             reloads = moves or format == "quantized"
             model = _load(inputs.saved, inputs.assets) if reloads else trainer.model
@@ -128,8 +125,8 @@ def _release_training(trainer: "Trainer", keeps_model: bool) -> None:
     trainer.optimizer.release()
     if not keeps_model:
         release(trainer.model)
-        with returning_memory():
-            trainer.ranks.stacked(0)  # The first rank waits for those that share its host.
+        return_freed_memory()
+        trainer.ranks.stacked(0)  # The first rank waits for those that share its host.
 
 
 def _is_whole(folder: Path, otherwise: str) -> bool:
@@ -149,7 +146,7 @@ def _merges(model: Mapping[str, Any], format: str) -> bool:
 @contextmanager
 def _on_host(threads: int | None = None) -> Iterator[None]:
     with turn():  # A nested one, which puts the device back.
-        set_up_device("cpu", threads)
+        set_up_device("cpu", threads, streams=True)
         yield
 
 

@@ -4,13 +4,10 @@ import ctypes
 import mmap
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
-_RETURNING = {_M_MMAP_MAX: 1 << 16, _M_MMAP_THRESHOLD: 1 << 21, _M_TRIM_THRESHOLD: 1 << 22}
 _MADV_HUGEPAGE = 14  # Some builds of Python lack the name.
 
 
@@ -25,23 +22,19 @@ def tune_allocator() -> None:
             _ask_for_huge_pages(libc)
 
 
-@contextmanager
-def returning_memory() -> Iterator[None]:
-    """What has been freed goes back to the system, and within it so does each large array.
+def spare_memory() -> None:
+    """In place of `tune_allocator`: each large array goes back to the system as it is freed.
 
-    Tuned, the heap would keep a hole for each one, and grow when the next no longer fits in it.
+    A tuned heap keeps a hole for it, and grows when the next no longer fits in there.
     """
-    is_glibc = platform.libc_ver()[0] == "glibc"
-    is_tuned = is_glibc and tune_allocator.cache_info().currsize
-    for setting in _RETURNING.items() if is_tuned else ():
-        ctypes.CDLL(None).mallopt(*setting)
-    if is_glibc:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 21)
+
+
+def return_freed_memory() -> None:
+    """Once, whether `malloc` is tuned or not."""
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    try:
-        yield
-    finally:
-        if is_tuned:
-            tune_allocator.__wrapped__()
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:

@@ -14,7 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wenxin_appzoo.common.allocator import tune_allocator
+from wenxin_appzoo.common.allocator import spare_memory, tune_allocator
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.home import import_with_home
 from wenxin_appzoo.common.log import log, root_logger_hidden
@@ -129,15 +129,18 @@ def paddle_flag(name: str) -> Any:
         return None
 
 
-def set_up_device(place: str | None, threads: int | None = None) -> str:
-    """Make `place`, or else the best device, Paddle's current one. Returns its kind."""
+def set_up_device(place: str | None, threads: int | None = None, *, streams: bool = False) -> str:
+    """Make `place`, or else the best device, Paddle's current one. Returns its kind.
+
+    For a job that `streams` a model, memory matters more than speed.
+    """
     paddle = load_paddle()
     wanted = place or os.environ.get("PADDLE_PLACE_TYPE") or None
     place = choose_device(wanted, _visible_devices(paddle))
     if place == "cpu":
         use_device(Device("cpu", threads))
         if _chosen.get("claimed"):
-            tune_allocator()
+            (spare_memory if streams else tune_allocator)()
     else:
         # fleetrun tells each rank its device through this variable.
         index = os.environ.get(f"FLAGS_selected_{place}s", "0").split(",")[0]
