@@ -24,7 +24,7 @@ ONE_STEP = ["trainer.max_steps=1", "dataset_reader.dev_reader=null"]
 LARGE = {"vocab_size": 1 << 15, "hidden_size": 384, "intermediate_size": 768, "head_dim": 96}
 LARGE |= {"num_hidden_layers": 12}
 TABLE = 4 * LARGE["vocab_size"] * LARGE["hidden_size"]  # 50 MB. The blocks have 64, the head 50.
-BESIDE = 35e6  # Rows in transit, activations and the heap's holes take 20 to 27 MB.
+BESIDE = 35e6  # Rows in transit, activations and the heap's holes take 25 to 29 MB.
 # The first commands, on the tiny model, load all that the others need.
 PROGRAM = """
 import json, re, sys
