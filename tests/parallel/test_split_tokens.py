@@ -20,7 +20,7 @@ from tests.parallel.layouts import (
     train_in_one_job,
 )
 from tests.pictures import write_picture_tasks
-from tests.support import checkpoint, read
+from tests.support import checkpoint, fleetrun, read, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
@@ -154,3 +154,21 @@ def test_checkpoints_move_between_these_layouts_and_the_others(here, alone, monk
     train("sft.json", *layout(), *going_on(here / "spread", "to one"))
     for name in ("to split", "to spread", "to cp", "to dp", "to one"):
         assert_matches_one_process(here / name, start=5)
+
+
+def test_replicas_that_share_experts_refuse_a_model_that_calls_its_network_twice(here):
+    set_up_experts(here)
+    write(
+        "twice.py",
+        """
+import wenxin_appzoo as wenxin
+
+@wenxin.register
+class Twice(wenxin.Model.by_name("Sft")):
+    def run(self, batch):
+        return super().run(batch) + super().run(batch)
+""",
+    )
+    own = 'imports=["twice"]', "model.type=Twice", "trainer.parallel.ep_size=2"
+    assert fleetrun(2, "sft.json", *own, check=False).returncode
+    assert "calls its network twice" in (here / "log/workerlog.0").read_text()

@@ -1,6 +1,9 @@
 """Expert parallelism: each rank has some of the experts, and tokens travel to them and back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels.dispatch import Dispatch
 from wenxin_appzoo.kernels.native import requires_grad
 from wenxin_appzoo.networks.layers.moe import RoutedExperts
@@ -19,6 +23,26 @@ def spread_experts(network: Any, group: Group) -> None:
     for layer in network.sublayers():
         if isinstance(layer, RoutedExperts):
             layer.dispatcher = partial(AllToAll, group)
+
+
+@contextmanager
+def called_once(network: Any) -> Iterator[None]:
+    """The backward passes of two calls would interleave, in an order that depends on the rows."""
+    calls = count(1)
+
+    def check(*_: object) -> None:
+        if paddle.is_grad_enabled() and next(calls) > 1:
+            raise UserError(
+                "trainer.parallel.ep_size: this Model calls its network twice for one batch, which "
+                "replicas that share experts cannot do in step. Give it all sequences in one call, "
+                "or use an ep_size that divides tp_size x cp_size."
+            )
+
+    hook = network.register_forward_pre_hook(check)
+    try:
+        yield
+    finally:
+        hook.remove()
 
 
 class AllToAll(Dispatch):

@@ -16,7 +16,7 @@ from wenxin_appzoo.common.log import log
 from wenxin_appzoo.common.threads import give_way
 from wenxin_appzoo.data.examples import Examples
 from wenxin_appzoo.kernels.precision import widened, working_copies
-from wenxin_appzoo.parallel.experts import spread_experts
+from wenxin_appzoo.parallel.experts import called_once, spread_experts
 from wenxin_appzoo.parallel.gradients import GradientSums
 from wenxin_appzoo.parallel.layout import layer_sizes, split_params
 from wenxin_appzoo.parallel.micro_batch import MicroBatch
@@ -190,7 +190,10 @@ class ParallelModel:
         micro_batch.begin()
         if self._gathering:
             self._gathering.gather()
-        with self._model.autocast():
+        groups = self.ranks.groups
+        shares_experts = groups.tokens.size % groups.experts.size  # With another replica.
+        guard = called_once(self._model.network) if shares_experts else nullcontext()
+        with self._model.autocast(), guard:
             loss = micro_batch.finish(widened(self._model.run(micro_batch.rows)))
         if paddle.is_grad_enabled():
             loss.backward()

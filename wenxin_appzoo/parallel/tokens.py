@@ -117,8 +117,8 @@ class _SplitLayout:
             dealt = _dealt_heads(heads.queries, heads.kv_heads, group.size, paddle.get_device())
             qkv = paddle.index_select(qkv.reshape([tokens, -1, heads.size]), dealt, axis=1)
             qkv = adjoints.all_to_all(_swapped(qkv, tokens, group.size).flatten(0, 1), group)
-            own = heads.queries // group.size, max(1, heads.kv_heads // group.size)
-            heads = Heads(*own, *heads[2:])
+            kv_heads = max(1, heads.kv_heads // group.size)
+            heads = heads._replace(queries=heads.queries // group.size, kv_heads=kv_heads)
         mixed = split.padded(self.inner.attend(split.unpadded(qkv), heads, dropout, layer))
         if group.size == 1:
             return mixed

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 import paddle
@@ -76,7 +75,7 @@ class Optimizer:
             for slot, key in enumerate(_MOMENTS if self._counts(shard) else ()):
                 pieces[f"{name}.{key}"] = shard.piece(self._moments_of(name)[slot])
             for slot, key in enumerate(_POWERS if self._parallel.owns(shard.parameter) else ()):
-                pieces[f"{name}.{key}"] = partial(self._adamw.powers.take, [slot]), None
+                pieces[f"{name}.{key}"] = self._adamw.powers[[slot]].copy, None
         return pieces
 
     def release(self) -> None:

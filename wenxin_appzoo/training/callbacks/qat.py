@@ -17,7 +17,8 @@ class Qat(Callback):
         self._step = step
 
     def on_batch_begin(self, batch: Examples, weight: float) -> None:
-        self.model.ranges.begin(self._step, counts=weight > 0)
+        # Under EP, the experts of a rank with no rows of its own get those of the others.
+        self.model.ranges.begin(self._step, counts=weight > 0 or self.ranks.layout.ep_size > 1)
 
     def on_step_end(self, step: int) -> None:
         self.model.ranges.settle(self._step, self._over_ranks)
