@@ -50,7 +50,8 @@ def _collective(kind: str, group: Group, values: int, ranks: Ranks) -> Speeds:
 
 def _sends(x: Tensor, ranks: Ranks) -> Speeds:
     """Even stages send to the next one, and then odd ones. A sender cannot tell when it arrives."""
-    stages, speeds = fleet.get_hybrid_communicate_group().get_pipe_parallel_group(), {}
+    stages = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
+    speeds: dict[tuple[int, ...], float] = {}
     before, after = (ranks.rank + it * ranks.size // stages.nranks for it in (-1, 1))
 
     def transfer(sends: bool) -> Tensor:
