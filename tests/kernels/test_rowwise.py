@@ -8,7 +8,6 @@ import paddle.nn.functional as F
 import pytest
 
 from tests.kernels.support import assert_agree, random, traced, value_and_gradients
-from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels import activations, adamw, log_probs, native, norms, rotary
 from wenxin_appzoo.kernels.heads import Heads
 
@@ -208,10 +207,3 @@ def test_shapes_and_rates_at_the_edge():
     assert not activations.dropout(x, 1.0).any()
     with pytest.raises(ValueError):
         norms.layer_norm(x[0], ones, ones[:2], 1e-5)
-
-
-def test_a_sparse_gradient_is_refused():
-    table = paddle.nn.Embedding(9, 4, sparse=True)
-    table(paddle.to_tensor([1, 2])).sum().backward()
-    with pytest.raises(UserError, match="sparse=True"):
-        adamw.squared_norm([table.weight._grad_ivar()])

@@ -1,4 +1,4 @@
-"""AdamW's state in bf16."""
+"""AdamW's state in bf16, and the gradients that it takes."""
 
 import shutil
 
@@ -8,6 +8,7 @@ import pytest
 
 import wenxin_appzoo as wenxin
 from tests.support import assert_same_weights, checkpoint, curve, last_weights
+from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels import flat
 from wenxin_appzoo.kernels.adamw import AdamW
 
@@ -41,3 +42,17 @@ def test_moments_in_bf16_follow_fp32_and_resume_exactly(language_tasks, said):
     shutil.rmtree(checkpoint("run", 12))
     wenxin.train("sft.json", settings, resume=True)
     assert_same_weights(last_weights("run"), unbroken)
+
+
+def test_a_sparse_gradient_is_refused(task, own_classes):
+    @wenxin.register
+    class Sparse(wenxin.Model.by_name("Classification")):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.table = paddle.nn.Embedding(9, 1, sparse=True)
+
+        def run(self, batch):
+            return super().run(batch) * self.table(paddle.to_tensor([1]))
+
+    with pytest.raises(UserError, match="sparse=True"):
+        wenxin.train(task, ["model.type=Sparse"])
