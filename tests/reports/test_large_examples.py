@@ -25,6 +25,7 @@ ERNIEKIT = {
     ("sft", "VL-424B-A47B", "LoRA"): (16, 16),
     ("sft", "VL-424B-A47B", "wint4/8"): (8, 8),
     ("sft", "300B-A47B", "full"): (96, 112),
+    ("sft", "300B-A47B", "fp8"): (16, 16),
     ("sft", "300B-A47B", "wint4/8"): (4, 8),
     ("dpo", "300B-A47B", "full"): (112, 112),
     ("dpo", "300B-A47B", "LoRA"): (16, 16),
@@ -113,6 +114,9 @@ def test_an_example_fits_on_no_more_gpus_than_erniekit(task, size, method, long,
     peak = max(stage.total for stage in stages) / GB
     assert setup.devices == gpus <= ERNIEKIT[task, size, method][long]
     assert peak <= 0.9 * 80
+    on_hosts = sum(stage.offloaded for stage in stages) * gpus / len(stages)
+    assert (work.master_dtype == "bf16") == (work.moments_dtype == "bf16") == (method == "fp8")
+    assert method != "fp8" or 6 * 297e9 < on_hosts < 2e12  # ERNIEKit's row allows 2 TB.
     row = rf"^\| {size} \| {task.upper()}, {method} \|.*"
     cells = re.search(row, (ROOT / "docs/planning.md").read_text(), re.M)[0].split(" | ")
     theirs, ours, documented = cells[2 + 3 * long : 5 + 3 * long]
@@ -136,6 +140,16 @@ def test_a_plan_finds_such_a_layout_by_itself(example, gpus, monkeypatch):
     path, unset = f"examples/ernie_4.5_{name}.json", [f"{PARALLEL}=null"]
     [pasted] = offers(plan(path, unset, devices=gpus, memory=80))
     assert "It fits" in plan(path, unset + pasted, devices=gpus, memory=80)
+
+
+def test_bf16_state_is_offered_but_never_chosen(monkeypatch):
+    monkeypatch.chdir(TASKS / "sft")
+    path = "examples/ernie_4.5_300b_a47b_fp8.json"
+    exact = [f"model.optimization.{it}_dtype=fp32" for it in ("moments", "master")]
+    text = plan(path, exact, devices=16, memory=80)
+    assert "No layout fits on 16" in text
+    [pasted] = (it for it in offers(text) if "model.optimization.master_dtype=bf16" in it)
+    assert "It fits" in plan(path, exact + pasted, devices=16, memory=80)
 
 
 @each_example

@@ -21,7 +21,7 @@ from wenxin_appzoo.config import load_config
 from wenxin_appzoo.kernels.cpu import chosen_build
 from wenxin_appzoo.models_hub import ernie_sizes
 from wenxin_appzoo.parallel.layout import layer_sizes, why_unsupported
-from wenxin_appzoo.reports.memory import activations, search
+from wenxin_appzoo.reports.memory import activations, search, state
 from wenxin_appzoo.reports.memory.activations import Tokens
 from wenxin_appzoo.reports.memory.estimate import Estimator
 from wenxin_appzoo.reports.memory.parameters import count, layers_of
@@ -54,6 +54,8 @@ TWO_STACKS = ENCODER | {
     "branch_num_attention_heads": 2,
 }
 READER, PARALLEL = "dataset_reader.train_reader.config", "trainer.parallel"
+OFFLOAD = f"{PARALLEL}.offload_optimizer=true"
+BF16 = [f"model.optimization.{it}_dtype=bf16" for it in ("moments", "master")]
 ONE = f"{PARALLEL}.dp_size=1"
 CARD, SEEING = "trainer.precision=bf16", "model.freeze_vision_tower=false"
 
@@ -188,22 +190,31 @@ def test_a_layer_keeps_what_paddle_allocates_for_it(lora):
 
 
 def test_the_chunks_are_those_of_the_kernels():
-    from wenxin_appzoo.kernels import log_probs, plain_attention
+    from wenxin_appzoo.kernels import flat, log_probs, plain_attention
+    from wenxin_appzoo.parallel import shards
 
+    assert (state.BUCKET, state.CHUNK) == (shards.BUCKET, flat.CHUNK)
     assert activations.LOGITS_AT_ONCE == log_probs.LOGITS_AT_ONCE
     assert activations.LOGITS_AT_ONCE_ON_DEVICE == log_probs.LOGITS_AT_ONCE_ON_DEVICE
     assert activations.QUERIES_AT_ONCE == plain_attention.QUERIES_AT_ONCE
 
 
-def test_each_stage_of_sharding_shares_out_one_more_part():
-    none, first, second, third = (
-        stages_of(SMOL, f"{PARALLEL}.sharding_stage={stage}", devices=2)[0] for stage in range(4)
-    )
-    full, whole = none.weights, 4 * (49152 * 576 + 61 * 576)  # The embedding and the norms
-    assert first.weights == first.gradients == second.weights == full
-    shared_out = first.optimizer, second.optimizer, 2 * second.gradients
-    assert shared_out == pytest.approx([full] * 3, rel=0.02)  # Tensors are dealt out whole.
-    assert third.weights == third.gradients == third.optimizer / 2 == (full + whole) / 2
+@pytest.mark.parametrize(
+    ("settings", "each"),
+    [
+        ([], [(4, 4, 8, 0), (4, 4, 2, 0), (4, 1, 2, 0), (1, 1, 2, 0)]),
+        ([CARD], [(6, 4, 8, 0), (3, 4, 2, 0), (3, 1, 2, 0), (1, 1, 2, 0)]),
+        ([CARD, OFFLOAD], [(6, 4, 0, 8), (2, 4, 0, 3), (2, 1, 0, 3), (1, 1, 0, 2)]),
+        ([CARD, *BF16], [(2, 2, 4, 0), (2, 2, 1, 0), (2, 0.5, 1, 0), (0.5, 0.5, 1, 0)]),
+        (BF16, [(4, 4, 4, 0), (4, 4, 1, 0), (4, 1, 1, 0), (1, 1, 1, 0)]),
+    ],
+)
+def test_each_stage_of_sharding_shares_out_one_more_part(settings, each):
+    """The bytes of a parameter on each of four ranks."""
+    for stage, expected in enumerate(each):
+        [memory] = stages_of(SMOL, *settings, f"{PARALLEL}.sharding_stage={stage}", devices=4)
+        parts = memory.weights, memory.gradients, memory.optimizer, memory.offloaded
+        assert np.array(parts) / 134_515_008 == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize(("vocabulary", "held"), [(49152, 49152 // 3), (49153, 49153)])
@@ -330,14 +341,12 @@ def test_the_tower_is_on_the_first_stage_and_keeps_nothing_while_frozen():
         assert (deeper_first.optimizer > first.optimizer) == grows
 
 
-def test_a_stack_of_experts_is_not_shared_out_until_stage_3():
-    network = MOE | {"moe_intermediate_size": 4096, "moe_layer_start_index": 2}
-    stack = 4 * 8 * DECODER["hidden_size"] * 2 * 4096
-    first, second, third = (
-        stages_of(network, f"{PARALLEL}.sharding_stage={n}", devices=8)[0] for n in (1, 2, 3)
-    )
-    assert first.optimizer == 2 * stack
-    assert third.gradients < stack / 4 < stack <= second.gradients
+def test_zero_shards_experts_over_the_ranks_that_have_the_same():
+    def moments(ep_size):
+        sizes = f"{PARALLEL}.sharding_stage=1", f"{PARALLEL}.ep_size={ep_size}"
+        return stages_of(MOE, *sizes, devices=4)[0].optimizer
+
+    assert moments(1) == moments(2) == moments(4) == stages_of(MOE)[0].optimizer / 4
 
 
 def test_a_frozen_shared_stack_keeps_no_activations():

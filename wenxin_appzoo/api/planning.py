@@ -82,6 +82,8 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         precision=precision,
         frozen_bytes=2 if _holds_half(dtype, saved, precision, kernels) else FP32,
         kernels=kernels,
+        moments_dtype=model.optimization.moments_dtype,
+        master_dtype=model.optimization.master_dtype,
     )
     batch = reader.config.batch_size, trainer.gradient_accumulation_steps
     parallel = _layout(config, network, devices)

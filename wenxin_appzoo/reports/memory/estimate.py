@@ -1,15 +1,13 @@
 """The peak memory of a training step, on each stage of a layout."""
 
-import heapq
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
-from wenxin_appzoo.parallel.options import Parallel
+from wenxin_appzoo.networks.decoder import EMBEDDING
 from wenxin_appzoo.reports.memory.activations import Need, Tokens, need_of
 from wenxin_appzoo.reports.memory.parameters import Layer, Weight
 from wenxin_appzoo.reports.memory.stages import Stage, Stages
+from wenxin_appzoo.reports.memory.state import BUCKET, State, state_of
 from wenxin_appzoo.reports.memory.workload import FP32, GB, Setup, Workload
 
 _CPU_RUNTIME = round(0.45 * GB)  # Measured: Python with Paddle loaded.
@@ -70,24 +68,24 @@ class Estimator:
 def _on_device(
     work: Workload, setup: Setup, held: Stage, needs: dict[Layer, Need], in_flight: int
 ) -> Memory:
-    parallel, weights = setup.parallel, held.weights
-    stage = parallel.sharding_stage if setup.dp_size * parallel.cp_size > 1 else 0
-    learning = Counter({weight: n for weight, n in weights.items() if weight.trainable})
-    moments = 2 * _share(learning, parallel, stage, 1)
-    offloads = parallel.offload_optimizer and work.device != "cpu"
-
-    masters = sum(weight.bytes * n for weight, n in learning.items() if weight.codes)
-    masters_leave = offloads and stage == 0
-    floats = Counter({weight: n for weight, n in weights.items() if not weight.codes})
+    parallel, stage = setup.parallel, setup.sharding_stage
+    states = {weight: state_of(work, setup, weight) for weight in held.weights}
+    counted = ([n * part for part in states[weight]] for weight, n in held.weights.items())
+    total = State(*map(sum, zip([0] * len(State._fields), *counted, strict=True)))
 
     kept = sum(needs[layer].kept * n for layer, n in held.layers.items())
-    copies, passing_copies = sum(weight.copy * n for weight, n in weights.items()), 0
+    copies, passing_copies = total.copy, 0
     if stage == 3 or work.precision == "fp32" or work.frozen_bytes == FP32:  # Made at each use.
-        passing_copies = max(sum(weight.copy for weight in layer.weights) for layer in needs)
+        passing_copies = max(sum(states[it].copy for it in layer.weights) for layer in needs)
         copies, kept = 0, kept + copies * (not setup.recompute)
     activations = kept * in_flight
-    in_backward = passing_copies + max(
-        need.passing + _passing_weights(layer, setup, stage) for layer, need in needs.items()
+    exchanged = _exchanged(work, held, states, total, stage)
+    in_backward = (
+        passing_copies
+        + exchanged
+        + max(
+            need.passing + _passing_weights(layer, setup, states) for layer, need in needs.items()
+        )
     )
     if parallel.pp_size > 1:  # The gradient that has come, and the last one that was sent.
         tokens = Tokens(work.tokens(setup.batch_size), parallel)
@@ -97,63 +95,48 @@ def _on_device(
             n * it.added for layer, n in held.layers.items() for it in layer.linears if it.experts
         )
         in_backward += work.value_bytes * sum(added)
-    # By the update the activations have gone. Offloaded moments visit a tensor at a time.
-    in_update = (
-        (2 + bool(masters)) * max((weight.bytes for weight in learning), default=0) * offloads
-    )
+    in_update = max((it.in_update for it in states.values()), default=0)  # With no activations.
     return Memory(
-        weights=_share(floats, parallel, stage, 3)
-        + copies
-        + sum(weight.codes * n for weight, n in weights.items())
-        + masters * (not masters_leave),
-        gradients=_share(learning, parallel, stage, 2),
-        optimizer=0 if offloads else moments,
+        weights=total.weights + copies,
+        gradients=total.gradient,
+        optimizer=total.moments,
         activations=activations,
         temporaries=max(in_backward, in_update - activations - copies),
         runtime=_CPU_RUNTIME if work.device == "cpu" else _GPU_RUNTIME,
-        offloaded=moments * offloads + masters * masters_leave,
+        offloaded=total.offloaded,
     )
 
 
-def _share(weights: Counter[Weight], parallel: Parallel, stage: int, since: int) -> int:
-    """The most that a rank has of what ZeRO shards `since` that stage.
-
-    Stage 3 slices tensors; the others deal them out whole.
-    """
-    if stage < since:
-        return sum(weight.bytes * n for weight, n in weights.items())
-    total, copies = 0, (parallel.dp_size or 1) * parallel.cp_size
-    for by_expert, ranks in (
-        (False, copies),
-        (True, copies * parallel.tp_size // parallel.ep_size),
-    ):
-        own = [(weight, n) for weight, n in weights.items() if weight.by_expert == by_expert]
-        if stage == 3:
-            total += sum(n * (w.bytes if w.whole else -(-w.bytes // ranks)) for w, n in own)
-        else:
-            total += _fullest_hand(tuple((w.bytes, n) for w, n in own), ranks, stage == 1)
-    return total
+def _exchanged(
+    work: Workload, held: Stage, states: dict[Weight, State], total: State, stage: int
+) -> int:
+    """What replicas hold throughout a backward pass, to send it or because they have got it."""
+    buckets = 2 * min(FP32 * BUCKET, total.unsummed // 4)  # One fills while another travels.
+    if stage < 2:
+        return buckets
+    outside = [layer for layer in held.layers if not layer.kind.endswith("block")]
+    gathered = sum(states[it].gathered for layer in outside for it in layer.weights)
+    head = [states[it] for layer in outside if layer.kind == "head" for it in layer.weights]
+    # A tied matrix is gathered once, and its gradient from the head waits for the embedding's.
+    tied = head if work.network.output_weight == EMBEDDING else []
+    return buckets + gathered + sum(it.unsummed - it.gathered for it in tied)
 
 
-@lru_cache(maxsize=256)
-def _fullest_hand(counts: tuple[tuple[int, int], ...], ranks: int, largest_first: bool) -> int:
-    """Fleet gives each tensor to whoever has least. Stacks of experts are too large to even out."""
-    sizes = [size for size, n in counts for _ in range(n)]
-    hands = [0] * min(ranks, len(sizes))
-    for size in sorted(sizes, reverse=True) if largest_first else sizes:
-        heapq.heapreplace(hands, hands[0] + size)
-    return max(hands, default=0)
-
-
-def _passing_weights(layer: Layer, setup: Setup, stage: int) -> int:
+def _passing_weights(layer: Layer, setup: Setup, states: dict[Weight, State]) -> int:
     """Weights and gradients that exist only during this layer's backward pass."""
-    learning = [weight.bytes for weight in layer.weights if weight.trainable]
-    gathered = sum(w.bytes for w in layer.weights if not w.whole) if stage == 3 else 0
-    # A new gradient is whole before it is added to an earlier one, or sent to its owner.
-    stays = stage < 2 or (stage == 3 and all(weight.whole for weight in layer.weights))
-    fresh = max(learning, default=0) if setup.accumulation > 1 or not stays else 0
+    own, learning = (
+        [states[it] for it in layer.weights],
+        [it for it in layer.weights if it.trainable],
+    )
+    # The next block is gathered while this one runs.
+    gathered = 2 * sum(it.gathered for it in own) * layer.kind.endswith("block")
+    # A new gradient is whole before it is added to an earlier one.
+    largest = max((it.bytes for it in learning), default=0)
+    fresh = largest * (setup.accumulation > 1)
+    if setup.sharding_stage > 1:  # All are whole until they are sent, and one is still on its way.
+        fresh = max(fresh, sum(it.unsummed for it in own) + largest * layer.kind.endswith("block"))
     # The head sums its gradient from one product for each chunk of logits.
-    product = sum(learning) if layer.kind == "head" else 0
+    product = sum(FP32 * it.size for it in learning) if layer.kind == "head" else 0
     if product and layer.split:  # There each product goes straight into the gradient.
         fresh = 0
     return gathered + fresh + product

@@ -21,6 +21,7 @@ class Weight(NamedTuple):
     each: int = FP32  # The bytes of a value.
     copy: int = 0  # The bytes of its working copy, if it is multiplied in a narrower type.
     by_expert: bool = False  # It is this rank's experts, under EP.
+    rounded: bool = False  # Under ZeRO it is held in 16 bits, beside a slice of its fp32 master.
 
     @property
     def bytes(self) -> int:
@@ -128,9 +129,15 @@ def _weight(work: Workload, name: str, spec: ParamSpec, parallel: Parallel) -> W
     size, codes = math.prod(shape), _codes(work, name, shape) if spec.quantizable else 0
     stays_wide = spec.trainable or not spec.half or (len(shape) == 1 and work.device == "cpu")
     each = FP32 if stays_wide else work.frozen_bytes
+    is_half = spec.trainable and spec.half and len(shape) > 1 and work.trains_half
+    if is_half and work.master_dtype == work.precision == "bf16":
+        each = 2
     is_multiplied = spec.adaptable or spec.quantizable or name == work.network.output_weight
     copy = 2 * size * (is_multiplied and not codes and work.value_bytes < each)
-    return Weight(size, spec.trainable, not spec.shardable, codes, each, copy, spec.by_expert)
+    rounded = is_half and each == FP32 and not codes
+    return Weight(
+        size, spec.trainable, not spec.shardable, codes, each, copy, spec.by_expert, rounded
+    )
 
 
 def _codes(work: Workload, name: str, shape: tuple[int, ...]) -> int:

@@ -45,12 +45,15 @@ def propose(estimator: Estimator, choices: list[Setup], memory: float) -> Setup 
     return next((setup for setup in choices if fits(estimator, setup, memory)), None)
 
 
+def find(estimator: Estimator, own: Setup, devices: int, memory: float) -> Setup | None:
+    """As `propose`, but quicker where nothing fits."""
+    choices = setups(estimator, own, devices)
+    return propose(estimator, leanest(choices), memory) and propose(estimator, choices, memory)
+
+
 def on_more_devices(estimator: Estimator, own: Setup, devices: int, memory: float) -> Setup | None:
-    for count in _USUAL_COUNTS:
-        choices = setups(estimator, own, count) if count > devices else []
-        if propose(estimator, leanest(choices), memory):
-            return propose(estimator, choices, memory)
-    return None
+    found = (find(estimator, own, count, memory) for count in _USUAL_COUNTS if count > devices)
+    return next(filter(None, found), None)
 
 
 def with_shorter_rows(

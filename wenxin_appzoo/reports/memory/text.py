@@ -101,15 +101,30 @@ def _remedies(
         offer(f"{more.devices} devices", more)
     if shorter := search.with_shorter_rows(estimator, choices, memory):
         offer("Shorter rows", shorter[1], f"{_READER}.max_seq_len={shorter[0]}")
-    for what, lighter, keys in _with_adapters(work):
-        if setup := search.propose(
-            other := Estimator(lighter), search.setups(other, own, devices), memory
-        ):
-            offer(what, setup, *keys)
-            break
+    for ways in (_with_bf16_state(work), _with_adapters(work)):
+        for what, lighter, keys in ways:
+            if setup := search.find(Estimator(lighter), own, devices, memory):
+                offer(what, setup, *keys)
+                break
     if not found:
         return [f"{opening} Make it a multiple of {devices}."]
     return [f"{opening} Any one of these would do:", *found]
+
+
+def _with_bf16_state(work: Workload) -> Iterator[tuple[str, Workload, list[str]]]:
+    """These change a run's results, so no proposal has them unasked."""
+    moments, master = (f"model.optimization.{it}_dtype=bf16" for it in ("moments", "master"))
+    keys = [moments] * (work.moments_dtype == "fp32")
+    work = replace(work, moments_dtype="bf16")
+    if keys:
+        yield "Moments in bf16, which is less exact", work, keys
+    if (
+        work.trains_half
+        and not work.lora
+        and (work.precision, work.master_dtype) == ("bf16", "fp32")
+    ):
+        what = "Moments, master weights and gradients in bf16, which is less exact"
+        yield what, replace(work, master_dtype="bf16"), [*keys, master]
 
 
 def _with_adapters(work: Workload) -> Iterator[tuple[str, Workload, list[str]]]:

@@ -33,6 +33,8 @@ class Workload:
     precision: str
     frozen_bytes: int  # Of each frozen weight that may be held in 16 bits.
     kernels: Kernels
+    moments_dtype: str = "fp32"
+    master_dtype: str = "fp32"
     sampled_tokens: int = 0  # Of a row's completions.
     generates: bool = False  # During the run, which rules some layouts out.
     on_policy: bool = False
@@ -52,6 +54,11 @@ class Workload:
     def value_bytes(self) -> int:
         """Of what goes into and comes out of a matrix product."""
         return FP32 if self.precision == "fp32" else 2
+
+    @property
+    def trains_half(self) -> bool:
+        """Whether a trained matrix may be held in 16 bits, as `choose_trained_types` will find."""
+        return self.device != "cpu" and self.frozen_bytes < FP32
 
     def tokens(self, batch_size: int) -> int:
         """The most in a micro-batch. A row too long for a budget of tokens goes alone."""
@@ -75,6 +82,15 @@ class Setup:
     @property
     def dp_size(self) -> int:
         return self.parallel.dp_size or 1
+
+    @property
+    def copies(self) -> int:
+        """The ranks that hold the same weights."""
+        return self.dp_size * self.parallel.cp_size
+
+    @property
+    def sharding_stage(self) -> int:
+        return self.parallel.sharding_stage if self.copies > 1 else 0
 
     @property
     def devices(self) -> int:
