@@ -33,7 +33,7 @@ from wenxin_appzoo.reports.memory.activations import Tokens
 from wenxin_appzoo.reports.memory.estimate import Estimator
 
 EXAMPLES = [
-    "sft/ernie_4.5_300b_a47b_fp8",
+    "sft/ernie_4.5_300b_a47b_fp8_32k",
     "sft/ernie_4.5_300b_a47b_full_32k",
     "sft/ernie_4.5_300b_a47b_wint8mix",
     "sft/ernie_4.5_vl_424b_a47b_32k",

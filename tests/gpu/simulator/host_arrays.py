@@ -208,6 +208,12 @@ def uniform_weights():
         corner = to_tensor(_corner(data), *rest, **options)
         return paddle.empty(data.shape, corner.dtype)
 
+    def arange(*bounds, **options):
+        """Its kernel finds its own shape, and so would run. One as long as a weight is no index."""
+        is_long = len(bounds) == 1 and isinstance(bounds[0], int) and _skips(bounds[0] // 8)
+        return paddle.zeros(bounds, **options) if is_long else to_range(*bounds, **options)
+
+    to_range = paddle.arange
     to_numpy, to_tensor, from_dlpack = paddle.Tensor.numpy, paddle.to_tensor, np.from_dlpack
     replacements = [
         (np, "empty", empty),
@@ -216,6 +222,7 @@ def uniform_weights():
         (np, "from_dlpack", lambda *given: of_weights(from_dlpack(*given))),
         (paddle.Tensor, "numpy", numpy),
         (paddle, "to_tensor", tensor),
+        (paddle, "arange", arange),
         (Path, "open", open_file),
     ]
     with ExitStack() as undo:
