@@ -9,7 +9,6 @@ KEY=VALUE overrides the training config, or with `inference.` an option of gener
 
 import argparse
 import gc
-import itertools
 import json
 import logging
 import math
@@ -18,7 +17,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +69,6 @@ TRAINING = {
     "moe": (ERNIE, []),
 }
 CASES = [*TRAINING, "generate"]
-_runs = itertools.count()
 COLUMNS = {
     "Case": 24,
     "Peak GB": 8,
@@ -138,23 +136,22 @@ def measured_run(
     config: Any, overrides: list[str], begin: Callable[[int], None] = lambda tokens: None
 ) -> tuple[simulator.Record, int]:
     """Its second update, and the peak of it all. `begin` is told the tokens of the first row."""
-    steps, recording = [], ExitStack()
+    from wenxin_appzoo.training.trainer import Trainer
 
-    class Measure(wenxin.Callback):
-        def on_step_begin(self, step: int) -> None:
-            begin(int(self.job.data["train"].lengths[0]))
-            steps.append(recording.enter_context(simulator.record()))
+    steps, update = [], Trainer.update
 
-        def on_step_end(self, step: int) -> None:
-            recording.close()
-            if step == 2 and _EXPORT not in overrides:
-                raise Measured
+    def recorded(trainer: Trainer, *arguments: Any) -> dict[str, float]:
+        """Not a Callback, for whose sake ZeRO would keep the weights in fp32."""
+        begin(int(trainer.job.data["train"].lengths[0]))
+        with simulator.record() as step:
+            measured = update(trainer, *arguments)
+        steps.append(step)
+        if len(steps) == 2 and _EXPORT not in overrides:
+            raise Measured
+        return measured
 
-    Measure.__name__ += str(next(_runs))
-    wenxin.register(Measure)
     settings = ["trainer.max_steps=2", "trainer.report_to=[]", "trainer.save_inference_model=false"]
-    settings += [f'trainer.callbacks=[{{"type": "{Measure.__name__}"}}]']
-    with simulator.record() as whole, suppress(Measured):
+    with simulator.record() as whole, patch.object(Trainer, "update", recorded), suppress(Measured):
         wenxin.train(config, [*settings, *overrides])
     return steps[-1], whole.peak_memory
 

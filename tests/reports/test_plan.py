@@ -14,6 +14,7 @@ from tests.experts import MOE, VL
 from tests.language import DECODER
 from tests.models_hub.conftest import serving
 from tests.support import ENCODER, TASKS, shell, write
+from wenxin_appzoo import Callback, register
 from wenxin_appzoo.api import plan
 from wenxin_appzoo.api.planning import read_run
 from wenxin_appzoo.cli import main
@@ -215,6 +216,16 @@ def test_each_stage_of_sharding_shares_out_one_more_part(settings, each):
         [memory] = stages_of(SMOL, *settings, f"{PARALLEL}.sharding_stage={stage}", devices=4)
         parts = memory.weights, memory.gradients, memory.optimizer, memory.offloaded
         assert np.array(parts) / 134_515_008 == pytest.approx(expected, abs=0.01)
+
+
+def test_a_callback_keeps_the_weights_in_fp32_under_zero():
+    @register
+    class Planned(Callback):
+        pass
+
+    listed = 'trainer.callbacks=[{"type": "Planned"}]'
+    [memory] = stages_of(SMOL, CARD, listed, f"{PARALLEL}.sharding_stage=1", devices=4)
+    assert memory.weights == stages_of(SMOL, CARD)[0].weights
 
 
 @pytest.mark.parametrize(("vocabulary", "held"), [(49152, 49152 // 3), (49153, 49153)])

@@ -84,6 +84,7 @@ def read_run(config: Config, devices: int, device: str | None = None) -> tuple[W
         kernels=kernels,
         moments_dtype=model.optimization.moments_dtype,
         master_dtype=model.optimization.master_dtype,
+        has_callbacks=bool(trainer.callbacks),
     )
     batch = reader.config.batch_size, trainer.gradient_accumulation_steps
     parallel = _layout(config, network, devices)

@@ -134,7 +134,7 @@ def _weight(work: Workload, name: str, spec: ParamSpec, parallel: Parallel) -> W
         each = 2
     is_multiplied = spec.adaptable or spec.quantizable or name == work.network.output_weight
     copy = 2 * size * (is_multiplied and not codes and work.value_bytes < each)
-    rounded = is_half and each == FP32 and not codes
+    rounded = is_half and each == FP32 and not (codes or work.has_callbacks)
     return Weight(
         size, spec.trainable, not spec.shardable, codes, each, copy, spec.by_expert, rounded
     )

@@ -35,6 +35,7 @@ class Workload:
     kernels: Kernels
     moments_dtype: str = "fp32"
     master_dtype: str = "fp32"
+    has_callbacks: bool = False  # They may change the weights, which ZeRO then holds in fp32.
     sampled_tokens: int = 0  # Of a row's completions.
     generates: bool = False  # During the run, which rules some layouts out.
     on_policy: bool = False
