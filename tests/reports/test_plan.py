@@ -379,7 +379,7 @@ def test_a_frozen_shared_stack_keeps_no_activations():
         (ernie_sizes.A3B, [CARD], 12, 80),
         (ernie_sizes.VL_A47B, [CARD, SEEING, f"{READER}.batch_size=1"], 256, 80),
         (WIDE_ENCODER, [CARD], 4, 12),
-        # One long row needs CP. And keys that had no effect must not then take one.
+        # One long row for many devices. And keys that had no effect must not then take one.
         (ERNIE, [CARD, f"{READER}.max_seq_len=131072", f"{READER}.batch_size=1", ONE], 8, 9),
         (ernie_sizes.A3B, [CARD, f"{PARALLEL}.strict=false", f"{PARALLEL}.ep_size=16"], 8, 80),
     ],
