@@ -70,7 +70,10 @@ SPLIT_JOBS = {
         (layout(tp_size=2, ep_size=2), (*LORA, *RECOMPUTE)),
     ],
     "cp": [(layout(cp_size=2), ()), (layout(2, ep_size=2), ()), (layout(2, ep_size=2), ROUTED)],
-    "pp": [(layout(tp_size=2, pp_size=2, ep_size=2), more) for more in (RECOMPUTE, ROUTED)],
+    "pp": [
+        (layout(tp_size=2, pp_size=2, ep_size=2, offload_optimizer=True), RECOMPUTE),
+        (layout(tp_size=2, pp_size=2, ep_size=2), ROUTED),
+    ],
 }
 
 

@@ -78,7 +78,7 @@ JOBS = {
     ],
     "tp 2 x 2": [
         (layout(cp_size=2, **SP), ["experts"]),
-        (layout(2, tp_size=2, ep_size=2), ["experts"]),
+        (layout(2, tp_size=2, ep_size=2, sharding_stage=1), ["experts"]),
     ],
     "tp 2 x pp 2": [
         (layout(pp_size=2, **SP), ["dense"]),
