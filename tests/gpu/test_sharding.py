@@ -13,7 +13,7 @@ from tests.gpu.support import ON_DEVICE
 from tests.grpo import set_up_grpo
 from tests.language import write_decoder, write_language_tasks
 from tests.parallel.layouts import RECOMPUTE, layout, set_up_experts, weights
-from tests.support import checkpoint, curve, read, shell, write
+from tests.support import checkpoint, curve, shell, write
 from wenxin_appzoo.checkpoints.formats import open_tensors
 from wenxin_appzoo.checkpoints.pieces import open_saved
 
@@ -110,6 +110,16 @@ def test_it_follows_one_devices_curve(job, monkeypatch, names):
             assert curve(name, key) == pytest.approx(curve(single, key), rel=1e-3, abs=1e-6)
 
 
+def test_the_fp8_recipe_follows_one_devices_curve(job, monkeypatch):
+    """Each rank rounds its own slice at random, and last bits tip values over to the next code."""
+    monkeypatch.chdir(job[0])
+    config, _, settings = RUNS["recipe"]
+    wenxin.train(config, [*SETTINGS, *layout()[1:], *settings, "trainer.output_path=single"])
+    assert curve("recipe") == pytest.approx(curve("single"), rel=0.02)
+    ours, alone = (weights(run, 4) - weights(run, 2) for run in ("recipe", "single"))
+    assert np.corrcoef(ours, alone)[0, 1] > 0.5
+
+
 def test_checkpoints_and_exports_have_the_master_weights(job):
     folder, _ = job
     saved = open_saved(checkpoint(folder / "stage1", 4) / "model.safetensors")
@@ -118,4 +128,3 @@ def test_checkpoints_and_exports_have_the_master_weights(job):
     assert (table.view(np.uint32) & 0xFFFF).any()
     np.testing.assert_array_equal(exported["model.embed_tokens.weight"], table)
     np.testing.assert_array_equal(weights(folder / "resumed", 4), weights(folder / "stage2", 4))
-    assert read(folder / "recipe/summary.json")["steps"] == 4

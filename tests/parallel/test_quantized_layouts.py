@@ -31,7 +31,11 @@ def test_lora_on_a_quantized_base(here, method, config, ranks, dora):
 
 @pytest.mark.parametrize(
     ("config", "ranks"),
-    [(SPARSE, layout(tp_size=2)), (DENSE, layout(2, sharding_stage=1, pp_size=2))],
+    [
+        (SPARSE, layout(tp_size=2)),
+        (SPARSE, layout(tp_size=2, pp_size=2, ep_size=2)),
+        (DENSE, layout(2, sharding_stage=1, pp_size=2)),
+    ],
 )
 def test_fp8(here, config, ranks):
     """Sums over ranks differ in their last bits, which tips some values over to the next code."""

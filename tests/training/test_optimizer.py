@@ -56,3 +56,13 @@ def test_a_sparse_gradient_is_refused(task, own_classes):
 
     with pytest.raises(UserError, match="sparse=True"):
         wenxin.train(task, ["model.type=Sparse"])
+
+
+def test_a_model_may_drop_blocks(task, own_classes):
+    @wenxin.register
+    class Shallow(wenxin.Model.by_name("Classification")):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            del self.network.blocks[-1]
+
+    assert wenxin.train(task, ["model.type=Shallow", "trainer.max_steps=2"])["steps"] == 2

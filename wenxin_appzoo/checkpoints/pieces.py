@@ -1,5 +1,6 @@
 """Tensors that several ranks wrote in pieces. They are read whole, so any layout can open them."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -112,11 +113,16 @@ def write_index(path: Path, parts_by_rank: Sequence[Mapping[str, Part | None]]) 
     write_json(path.with_suffix(INDEX_SUFFIX), index)
 
 
-def open_saved(path: Path) -> LazyTensors:
-    """The tensors of a checkpoint's file, or of the pieces that stand for it."""
+def open_saved(path: Path, parts: Mapping[str, Part | None] | None = None) -> LazyTensors:
+    """The tensors of a checkpoint's file, or of the pieces that stand for it.
+
+    Of those in `parts`, only that part. If one rank saved just that, no other's piece is read.
+    """
     index_path = path.with_suffix(INDEX_SUFFIX)
     if not index_path.is_file():
-        return open_tensors(path)
+        whole, cut = open_tensors(path), {name: it for name, it in (parts or {}).items() if it}
+        own = {name: partial(_taken, cut[name], whole, name) for name in cut if name in whole}
+        return whole | LazyTensors(path, own) if own else whole
     index, files = read_json(index_path), {}
     for file in sorted({piece["file"] for pieces in index.values() for piece in pieces}):
         if Path(file).name != file or not (path.parent / file).is_file():
@@ -137,4 +143,15 @@ def open_saved(path: Path) -> LazyTensors:
             raise UserError(f"{index_path} lacks a part of '{name}'. Copy the checkpoint again.")
         return whole
 
-    return LazyTensors(index_path, {name: partial(joined, name) for name in index})
+    def wanted(name: str) -> np.ndarray:
+        if not (part := parts and parts.get(name)):
+            return joined(name)
+        as_indexed = json.loads(json.dumps(asdict(part)))
+        same = next((piece for piece in index[name] if piece["part"] == as_indexed), None)
+        return files[same["file"]][name] if same else part.take(joined(name))
+
+    return LazyTensors(index_path, {name: partial(wanted, name) for name in index})
+
+
+def _taken(part: Part, tensors: LazyTensors, name: str) -> np.ndarray:
+    return part.take(tensors[name])

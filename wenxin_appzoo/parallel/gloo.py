@@ -30,7 +30,7 @@ def adapt_to_cpu_ranks() -> None:
 
 
 def _stand_in_for_a_gpu(gloo: Any) -> None:
-    for name in ("all_reduce", "send", "recv"):  # A CPU has no streams.
+    for name in ("send", "recv"):  # A CPU has no streams.
         setattr(gloo, f"{name}_on_calc_stream", partialmethod(getattr(gloo, name), sync_op=True))
     dist.ParallelEnv._device_id = 0
     mp_ops._c_softmax_with_cross_entropy = _split_cross_entropy  # It has no CPU kernel.

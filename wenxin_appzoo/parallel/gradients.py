@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import paddle
@@ -38,7 +38,9 @@ class GradientSums:
     ) -> None:
         self._shards, self._params, self._ranks = shards, params, ranks
         layers = dict(model.named_sublayers())
-        self._blocks = [layers[step.layers[0]] for step in blocks_of(model)]
+        paths = enumerate(step.layers[0] for step in blocks_of(model))
+        # A user's Model may have dropped some, or put one in two places.
+        self._blocks = {number: layers[path] for number, path in paths if path in layers}
         due = {shards[name]: block for name, block in _due_after(model, shards, params).items()}
         shared = [shard for shard in due if shard.replicas.size > 1]
         limit = min(BUCKET, sum(it.size for it in shared) // 4)  # So a small model overlaps too.
@@ -55,7 +57,7 @@ class GradientSums:
     def watching(self) -> Iterator[None]:
         """Only for so long, since a block that has hooks takes no fast path when it generates."""
         with ExitStack() as undo:
-            for number, block in enumerate(self._blocks if self._buckets else ()):
+            for number, block in self._blocks.items() if self._buckets else ():
                 undo.callback(block.register_forward_pre_hook(partial(self._mark, number)).remove)
             yield
 
@@ -67,7 +69,7 @@ class GradientSums:
         """After its backward pass."""
         if self._is_summing:
             self._start_while(lambda _: True)
-            self._land(leave=0)
+            self._land()
         self._is_summing, self._started, self._awaited, self._done = False, 0, Counter(), set()
 
     def hand_out(self) -> list[str]:
@@ -106,17 +108,18 @@ class GradientSums:
 
     @paddle.no_grad()
     def _start_while(self, is_met: Callable[[set[int]], bool]) -> None:
-        while self._started < len(self._buckets) and is_met(self._needs[self._started]):
-            bucket = self._buckets[self._started]
+        due = list(takewhile(is_met, self._needs[self._started :]))
+        if due:  # The device waits only for those that have had a block's time to arrive.
+            self._land()
+        for bucket in self._buckets[self._started :][: len(due)]:
             group, ways = bucket[0].replicas, bucket[0].ways
             start = group.start_reduce_scatter if ways > 1 else group.start_all_reduce
             rows = (padded(self._take(it), ways * it.count).reshape([ways, -1]) for it in bucket)
             self._flying.append((self._started, start(flat(joined(list(rows))))))
             self._started += 1
-            self._land(leave=1)
 
-    def _land(self, leave: int) -> None:
-        while len(self._flying) > leave:
+    def _land(self) -> None:
+        while self._flying:
             number, pending = self._flying.popleft()
             earlier = self._totals.get(number)
             self._totals[number] = pending() if earlier is None else earlier.add_(pending())

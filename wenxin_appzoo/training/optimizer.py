@@ -2,14 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from wenxin_appzoo.checkpoints.param_state import held
-from wenxin_appzoo.checkpoints.pieces import Pieces
+from wenxin_appzoo.checkpoints.pieces import Pieces, open_saved
 from wenxin_appzoo.checkpoints.weights import trainable_state
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.common.log import log
@@ -83,8 +83,9 @@ class Optimizer:
         self._moments.clear()
         self._parallel.release_masters()
 
-    def load_state(self, state: Mapping[str, np.ndarray], steps: int) -> None:
-        self._steps = steps
+    def load_state(self, file: Path, steps: int) -> None:
+        parts = {f"{name}.{key}": it.part for name, it in self._shards.items() for key in _MOMENTS}
+        self._steps, state = steps, open_saved(file, parts)
         for key in (f"{name}.{slot}" for name in self._shards for slot in (*_MOMENTS, *_POWERS)):
             if key not in state:
                 raise UserError(f"The checkpoint has no optimizer state for {key}.")
@@ -92,7 +93,7 @@ class Optimizer:
             self._adamw.powers = np.concatenate([state[f"{name}.{key}"] for key in _POWERS])
         for name, shard in self._shards.items():
             if shard.length:
-                self._moments[name] = [self._read(state[f"{name}.{it}"], shard) for it in _MOMENTS]
+                self._moments[name] = [self._read(state[f"{name}.{it}"]) for it in _MOMENTS]
 
     def _update(self, name: str, shard: Shard, rate: float) -> None:
         parameter, specs, moments = shard.parameter, self._parallel.params, self._moments_of(name)
@@ -116,8 +117,7 @@ class Optimizer:
             self._moments[name] = [self._kept(paddle.zeros(shape, self._dtype)) for _ in _MOMENTS]
         return self._moments[name]
 
-    def _read(self, whole: np.ndarray, shard: Shard) -> Tensor:
-        own = part.take(whole) if (part := shard.part) else whole
+    def _read(self, own: np.ndarray) -> Tensor:
         return self._kept(paddle.to_tensor(own.reshape(-1)).astype(self._dtype))
 
     def _kept(self, moment: Tensor) -> Tensor:

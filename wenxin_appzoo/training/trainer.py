@@ -13,7 +13,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from wenxin_appzoo.checkpoints.pieces import open_saved
 from wenxin_appzoo.checkpoints.run_layout import STATE_FILE
 from wenxin_appzoo.checkpoints.weights import WEIGHTS_FILE, trainable_state
 from wenxin_appzoo.common.device_memory import explained
@@ -80,7 +79,7 @@ class Trainer(Registrable):
         if checkpoint:
             saved = State.read(checkpoint / STATE_FILE)
             self.state = saved.continued(course, checkpoint, options.allow_changes)
-            self.optimizer.load_state(open_saved(checkpoint / OPTIMIZER_FILE), saved.step)
+            self.optimizer.load_state(checkpoint / OPTIMIZER_FILE, saved.step)
             self._tally.restore(checkpoint)
             log.info(f"Resuming from {checkpoint}, after step {saved.step} of {self.total}.")
         self.state.precision = self.precision

@@ -133,8 +133,8 @@ def _passing_weights(layer: Layer, setup: Setup, states: dict[Weight, State]) ->
     # A new gradient is whole before it is added to an earlier one.
     largest = max((it.bytes for it in learning), default=0)
     fresh = largest * (setup.accumulation > 1)
-    if setup.sharding_stage > 1:  # All are whole until they are sent, and one is still on its way.
-        fresh = max(fresh, sum(it.unsummed for it in own) + largest * layer.kind.endswith("block"))
+    if setup.sharding_stage > 1:  # All are whole until sent, and the last block's are on their way.
+        fresh = max(fresh, sum(it.unsummed for it in own) * (1 + layer.kind.endswith("block")))
     # The head sums its gradient from one product for each chunk of logits.
     product = sum(FP32 * it.size for it in learning) if layer.kind == "head" else 0
     if product and layer.split:  # There each product goes straight into the gradient.

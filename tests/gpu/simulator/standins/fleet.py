@@ -15,12 +15,3 @@ def one_hot(x: Input, depth: Scalar, out: Output):
     out.allocate([*x.shape, int(depth)], "float32")
     yield
     out.write(x.read()[..., None] == np.arange(int(depth)))
-
-
-@kernel(["bfloat16"], KINDS)
-def c_identity(
-    x: Input, ring_id: int, use_calc_stream: bool, use_model_parallel: bool, out: Output
-):
-    """Paddle has it in the other types."""
-    yield
-    out.write(x.read())
