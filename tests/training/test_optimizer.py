@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 import wenxin_appzoo as wenxin
-from tests.support import assert_same_weights, checkpoint, curve, last_weights
+from tests.support import assert_same_weights, checkpoint, curve, last_weights, read
 from wenxin_appzoo.common.errors import UserError
 from wenxin_appzoo.kernels import flat
 from wenxin_appzoo.kernels.adamw import AdamW
@@ -65,4 +65,8 @@ def test_a_model_may_drop_blocks(task, own_classes):
             super().__init__(*arguments)
             del self.network.blocks[-1]
 
-    assert wenxin.train(task, ["model.type=Shallow", "trainer.max_steps=2"])["steps"] == 2
+    folder = read(task)["model"]["pretrained"]
+    scratch = "model.pretrained=null", f"model.config_path={folder}/config.json"
+    vocabulary = f"dataset_reader.train_reader.config.vocab_path={folder}/vocab.txt"
+    settings = ["model.type=Shallow", "trainer.max_steps=2", *scratch, vocabulary]
+    assert wenxin.train(task, settings)["steps"] == 2
