@@ -37,6 +37,10 @@ def dispatched(picks, weights=2**26):
     return OneToken(on_device) if len(picks) == 1 else Dispatch(on_device, 6, weights)
 
 
+def spread(dispatch, x):
+    return dispatch.to_experts(x, paddle.zeros(dispatch.chosen.shape))[0]
+
+
 @pytest.mark.every_device
 @pytest.mark.parametrize("gathered", [0, 2**26], ids=["runs", "tiles"])
 @pytest.mark.parametrize("picks", PICKS.values(), ids=PICKS)
@@ -69,8 +73,7 @@ def test_every_token_gets_its_experts_values_and_gradients(picks, gathered, prec
 def test_neighbors_share_a_matmul_but_are_not_padded_to_a_busy_expert(loads, matmuls, monkeypatch):
     monkeypatch.setattr(grouped, "GATHERED_AT_ONCE", 0)
     dispatch = dispatched(np.arange(len(loads)).repeat(loads)[:, None], weights=2**23)
-    rows, _ = dispatch.to_experts(paddle.ones([sum(loads), 96]), paddle.ones([sum(loads), 1]))
-    weight = paddle.ones([6, 96, 96])
+    rows, weight = spread(dispatch, paddle.ones([sum(loads), 96])), paddle.ones([6, 96, 96])
     with simulator.record() as ran:
         grouped.grouped_linear(rows, weight, dispatch.groups)
     assert ran.launches("matmul") == matmuls and rows.shape[0] < 1.2 * sum(loads)
@@ -81,7 +84,7 @@ def test_a_frozen_stack_in_16_bits_is_widened_a_few_experts_at_a_time(monkeypatc
     monkeypatch.setattr(grouped, "DECODED_AT_ONCE", 4 * 24 * 40)
     picks, x, weight = PICKS["even"], random(96, 24), random(6, 24, 40).astype(np.float16)
     dispatch = dispatched(picks)
-    rows = dispatch.spread(paddle.to_tensor(x))
+    rows = spread(dispatch, paddle.to_tensor(x))
     found = dispatch.combine(
         grouped.grouped_linear(rows, paddle.to_tensor(weight), dispatch.groups)
     )
@@ -134,7 +137,7 @@ def test_a_token_reads_only_its_own_experts(gathered, copies, monkeypatch):
     dispatch, tensors = dispatched(picks), list(map(paddle.to_tensor, (x, weight)))
     with simulator.record() as ran:
         rows = [
-            grouped.grouped_linear(dispatch.spread(tensors[0]), tensors[1], dispatch.groups)
+            grouped.grouped_linear(spread(dispatch, tensors[0]), tensors[1], dispatch.groups)
             for _ in range(2)
         ]
     assert (ran.copies("d2h"), ran.copies("h2d")) == (copies, 0)

@@ -9,7 +9,7 @@ import pytest
 import wenxin_appzoo as wenxin
 from tests.gpu import simulator
 from tests.gpu.support import DEVICE, ON_CPU, ON_DEVICE
-from tests.gpu.test_experts import FLASH, PICKS, dispatched
+from tests.gpu.test_experts import FLASH, PICKS, dispatched, spread
 from tests.gpu.updates import second_update
 from tests.kernels.support import random, value_and_gradients
 from tests.kernels.test_quantized import codes_of
@@ -85,7 +85,7 @@ def test_products_with_a_stack_of_experts(form, picks, monkeypatch):
         with autocast("fp16"):
             dispatch = dispatched(picks)
             return dispatch.combine(
-                frozen_linear(dispatch.spread(x), None, matrix, dispatch.groups)
+                frozen_linear(spread(dispatch, x), None, matrix, dispatch.groups)
             )
 
     own, dy = values[picks].sum(axis=1), random(len(picks), 64, seed=9)
