@@ -119,7 +119,7 @@ def test_llama_factory_merges_and_chats_as_transformers_does(qwen3, capsys, monk
     ids = model.float().generate(**inputs, max_new_tokens=6, do_sample=False)[0]
     expected = tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     talk = capsys, monkeypatch, "Hi", factory(CHAT), qwen3
-    assert chat(*talk, "max_new_tokens=24", "seed=1")
+    assert chat(*talk, "max_new_tokens=24", "inference.generation.seed=1")
     assert chat(*talk, "max_new_tokens=6", "do_sample=false") == expected.strip() != ""
     with started("api", factory(CHAT), qwen3, "do_sample=false") as server:
         reply = server.client().chat.completions.create(
